@@ -1,0 +1,251 @@
+"""Every setting of a run, in one flat model. The form, the command line and the reference page are made from it."""
+
+import difflib
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import pydantic
+import yaml
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+
+from nbkit.durations import parse_duration
+from nbkit.errors import ConfigError
+from nbkit.files import write_text
+
+FORMAT_VERSION = 1
+
+Auto = Literal["auto"]
+Method = Literal["orpo", "dpo", "simpo", "kto", "sft"]
+LossType = Literal[
+    "sigmoid", "ipo", "hinge", "robust", "sigmoid_norm", "exo_pair", "nca_pair", "bco_pair", "sppo_hard",
+    "aot", "aot_unpaired", "apo_zero", "apo_down", "discopop", "sft", "udpo",
+]  # fmt: skip
+
+_SMOOTHED_LOSSES = ("sigmoid", "robust", "exo_pair", "aot", "aot_unpaired", "udpo")
+_HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
+
+
+def _field(section: str, description: str, default: Any = ..., methods: tuple[Method, ...] = (), **limits: Any) -> Any:
+    """`section` groups the field in the form; `methods` lists the methods that use it, if not all do."""
+    extra: dict[str, Any] = {"section": section, "methods": list(methods)}
+    return Field(default, description=description, json_schema_extra=extra, **limits)
+
+
+# fmt: off
+class Config(pydantic.BaseModel):
+    """The settings of a run. Only `model` and `data` are required."""
+
+    model_config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    model: str = _field("Model", "A Hub id or a folder. An adapter's id or folder finds its base.", min_length=1)
+    adapter: str | None = _field("Model", "An adapter or an earlier run to continue. DPO's reference includes it.", None)
+    trust_remote_code: bool = _field("Model", "Allow the model's repository to run its own Python code.", False)
+    chat_template: str | None = _field("Model", "A Jinja template, or its file, in place of the tokenizer's.", None)
+    eos_token: str | None = _field("Model", "The token that ends an answer, in place of the tokenizer's.", None)
+    pad_token: str | None = _field("Model", "The padding token, in place of the tokenizer's.", None)
+
+    data: Any = _field("Data", "A file, a folder, a Hub id, a Dataset, a DataFrame or a list of dicts.")
+    split: str | None = _field("Data", "The split to train on, with an optional slice: train[:2000].", None)
+    columns: dict[str, Any] | None = _field("Data", "Which column is which, if the layout is not recognised.", None)
+    eval_fraction: Auto | Annotated[float, Field(ge=0, lt=1)] = _field(
+        "Data", "The share held out. auto is 5%, at most 200 pairs; 0 turns evaluation off.", "auto")
+    max_samples: PositiveInt | None = _field("Data", "Use only the first so many pairs.", None)
+    max_length: Annotated[int, Field(ge=8)] | None = _field(
+        "Data", "The most tokens in a prompt plus one answer. By default, the model's context.", None)
+    overlong: Literal["cut", "drop"] = _field("Data", "What happens to a pair that is longer than that.", "cut")
+
+    method: Method = _field("Method", "ORPO needs no reference model; DPO stays close to the starting one.", "orpo")
+    beta: Auto | PositiveFloat = _field(
+        "Method", "The preference term's strength. auto is 0.1, or 2 for SimPO.", "auto",
+        ("orpo", "dpo", "simpo", "kto"))
+    loss_type: LossType = _field("Method", "The variant of DPO's loss, by TRL's name.", "sigmoid", ("dpo",))
+    label_smoothing: float = _field(
+        "Method", "The share of preferences assumed to be wrong.", 0.0, ("dpo", "simpo"), ge=0, lt=0.5)
+    sft_weight: float = _field(
+        "Method", "The weight of an added likelihood loss on the chosen answer.", 0.0, ("dpo", "simpo"), ge=0)
+    simpo_gamma: float = _field("Method", "The reward margin that SimPO aims for.", 0.5, ("simpo",), ge=0)
+
+    learning_rate: Auto | PositiveFloat = _field("Training", "auto follows the method, and whether LoRA is on.", "auto")
+    epochs: PositiveFloat = _field("Training", "Passes over the data.", 1.0)
+    max_steps: PositiveInt | None = _field("Training", "Train this many optimiser steps, whatever epochs says.", None)
+    batch_size: PositiveInt = _field("Training", "Pairs per optimiser step, over all GPUs together.", 8)
+    seed: int = _field("Training", "Fixes the split, the order and the adapter's first values.", 42, ge=0, lt=2**32)
+    trainer_args: dict[str, Any] = _field(
+        "Training", "More TrainingArguments or TRL settings: scheduler, optimiser, report_to.", {})
+
+    lora_r: NonNegativeInt = _field("LoRA", "The adapter's rank. 0 tunes every weight instead.", 16)
+    lora_alpha: Auto | PositiveFloat = _field("LoRA", "The adapter's scale. auto is twice the rank.", "auto")
+    lora_dropout: float = _field("LoRA", "Dropout on the adapter's input.", 0.0, ge=0, lt=1)
+    target_modules: Literal["all-linear"] | Annotated[list[str], Field(min_length=1)] = _field(
+        "LoRA", "The layers that get an adapter, such as q_proj, v_proj.", "all-linear")
+
+    num_processes: Auto | PositiveInt = _field("Hardware", "auto is one process per GPU, or one on a CPU.", "auto")
+    strategy: Literal["auto", "ddp", "fsdp", "zero3"] = _field(
+        "Hardware", "ddp copies the weights to each GPU; fsdp and zero3 split them.", "auto")
+    quantization: Literal["auto", "none", "4bit", "8bit"] = _field("Hardware", "How frozen weights are stored.", "auto")
+    precision: Literal["auto", "fp16", "bf16", "fp32"] = _field(
+        "Hardware", "auto is bf16 on cards that have it, fp16 on a T4, fp32 on a CPU.", "auto")
+    engine: Literal["auto", "packed", "trl"] = _field("Hardware", "auto is packed where that is exact, else trl.", "auto")
+    token_budget: Auto | PositiveInt = _field("Hardware", "The most tokens that a GPU works on at once.", "auto")
+    recompute: Literal["auto", "all", "offload"] | NonNegativeInt = _field(
+        "Hardware", "How many layers recompute their activations. offload is all, with inputs kept in RAM.", "auto")
+    ignore_plan: bool = _field("Hardware", "Start even if the memory plan says that the run will not fit.", False)
+
+    output_dir: str | None = _field("Saving", "The run folder. By default, one under nbkit-runs.", None)
+    save_steps: PositiveInt | None = _field("Saving", "Also save a checkpoint every so many steps.", None)
+    save_minutes: PositiveFloat = _field("Saving", "Save a checkpoint every so many minutes.", 10.0)
+    time_budget: float | str | None = _field("Saving", "Save and stop within this time: seconds, or text like 11h.", None)
+    mirror_repo: str | None = _field("Saving", "A private Hub repository that keeps a copy of each checkpoint.", None)
+    # fmt: on
+
+    def __init__(self, /, **fields: Any) -> None:
+        try:
+            super().__init__(**fields)
+        except pydantic.ValidationError as error:
+            problems = _field_problems(error)
+        else:
+            problems = self._conflicts()
+        if problems:
+            raise ConfigError("\n".join(f"`{name}` {problem}" for name, problem in problems.items()), problems)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, getattr(self.replace(**{name: value}), name))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Config):
+            return NotImplemented
+        # Tables compare cell by cell, which has no single truth value.
+        same_data = self.data is other.data or (isinstance(self.data, str | list) and self.data == other.data) is True
+        return same_data and {**dict(self), "data": None} == {**dict(other), "data": None}
+
+    def replace(self, **changes: Any) -> "Config":
+        """A validated copy with some fields changed."""
+        return Config(**{**dict(self), **changes})
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write every field as YAML, so that a later release's defaults do not change the run."""
+        if not isinstance(self.data, str):
+            raise ConfigError(
+                "`data` is held in memory, so this config cannot be saved. Write the data to a file and name that, "
+                "or save `run.config`, which names the run's own copy."
+            )
+        text = yaml.safe_dump({"version": FORMAT_VERSION, **dict(self)}, sort_keys=False, allow_unicode=True)
+        try:
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            write_text(Path(path), text)
+        except OSError as error:
+            raise ConfigError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Config":
+        try:
+            fields = yaml.safe_load(Path(path).read_bytes())
+        except OSError as error:
+            raise ConfigError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+        except yaml.YAMLError as error:
+            raise ConfigError(f"{path} is not valid YAML: {error}") from None
+        if not isinstance(fields, dict):
+            raise ConfigError(f"{path} should hold one `field: value` a line, with at least `model` and `data`.")
+        version = fields.pop("version", FORMAT_VERSION)
+        if version != FORMAT_VERSION:
+            raise ConfigError(f"{path} has format version {version}; this nbkit reads {FORMAT_VERSION}. Upgrade nbkit.")
+        return cls(**{str(name): value for name, value in fields.items()})
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _plain_value(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
+        if isinstance(value, os.PathLike):  # a Run is one too
+            return os.fspath(value)
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+            raise ValueError("cannot be true or false")
+        if isinstance(value, str | dict) and info.field_name != "data" and _HUB_TOKEN.search(repr(value)):
+            raise ValueError("holds a Hub token, which would be saved with the run. Set HF_TOKEN instead")
+        return value
+
+    @field_validator("data")
+    @classmethod
+    def _has_data(cls, value: Any) -> Any:
+        if not hasattr(value, "__iter__") or (isinstance(value, str) and not value.strip()):
+            raise ValueError("should be a file, a folder, a Hub id, a Dataset, a DataFrame or a list of dicts")
+        return value
+
+    @field_validator("target_modules", mode="before")
+    @classmethod
+    def _split_names(cls, value: Any) -> Any:
+        return value.replace(",", " ").split() if isinstance(value, str) and value != "all-linear" else value
+
+    @field_validator("time_budget")
+    @classmethod
+    def _is_duration(cls, value: float | str | None) -> float | str | None:
+        if value is not None:
+            parse_duration(value)
+        return value
+
+    @field_validator("trainer_args", "columns")
+    @classmethod
+    def _is_storable(cls, value: dict[str, Any] | None) -> dict[str, Any] | None:
+        try:
+            return json.loads(json.dumps(value))
+        except TypeError:
+            raise ValueError("can hold only text, numbers, lists and dicts, since it is saved with the run") from None
+
+    def _conflicts(self) -> dict[str, str]:
+        """Values that are valid alone but would be ignored, or cannot work, beside the others."""
+        problems = {}
+        for name, field in type(self).model_fields.items():
+            methods = methods_using(name)
+            if methods and self.method not in methods and getattr(self, name) != field.default:
+                problems[name] = f"is for {' and '.join(methods)}, not {self.method}. Remove it or change `method`."
+        if self.label_smoothing and self.loss_type not in _SMOOTHED_LOSSES:
+            problems["label_smoothing"] = f"has no effect on the {self.loss_type} loss. Remove it or use sigmoid."
+        if self.loss_type == "exo_pair" and not self.label_smoothing:
+            problems["label_smoothing"] = "must be above 0 for the exo_pair loss. Try 0.001."
+        if self.lora_r == 0 and self.quantization in ("4bit", "8bit"):
+            problems["quantization"] = "freezes the weights that `lora_r=0` would tune. Use LoRA, or no quantization."
+        if self.lora_r == 0 and self.adapter:
+            problems["adapter"] = "cannot be continued with `lora_r=0`. Merge it first, and give that as `model`."
+        if self.engine == "trl" and self.strategy in ("fsdp", "zero3"):
+            problems["strategy"] = 'shards only on the packed engine. Use `strategy="ddp"` or `engine="packed"`.'
+        return problems
+
+
+def methods_using(name: str) -> list[str]:
+    """The methods that a field belongs to; empty if it belongs to all."""
+    extra: Any = Config.model_fields[name].json_schema_extra
+    return list(extra["methods"])
+
+
+def section_of(name: str) -> str:
+    extra: Any = Config.model_fields[name].json_schema_extra
+    return str(extra["section"])
+
+
+def as_config(config: Config | Mapping[str, Any] | str | os.PathLike[str] | None, **fields: Any) -> Config:
+    """A Config from whatever a caller gave: one, a dict or a YAML file, with keywords on top."""
+    if isinstance(config, str | os.PathLike):
+        config = Config.load(config)
+    return Config(**{**dict(config or {}), **fields})
+
+
+def _field_problems(error: pydantic.ValidationError) -> dict[str, str]:
+    wanted: dict[str, list[str]] = {}
+    problems = {}
+    for item in error.errors():
+        name = str(item["loc"][0])
+        if item["type"] == "missing":
+            problems[name] = f"is required. {Config.model_fields[name].description}"
+        elif item["type"] == "extra_forbidden":
+            close = difflib.get_close_matches(name, Config.model_fields, n=1)
+            hint = f"Did you mean `{close[0]}`?" if close else "Other trainer settings go in `trainer_args`."
+            problems[name] = f"is not a setting. {hint}"
+        elif item["type"] == "value_error":
+            problems[name] = f"{item['ctx']['error']}."
+        else:  # a field with alternatives fails once for each
+            reason = re.sub(r"^\w+ should |, (unable|got) .*", "", item["msg"])
+            wanted.setdefault(name, []).append(reason)
+            problems[name] = f"should {' or '.join(wanted[name])}, not {item['input']!r:.60}."
+    return problems

@@ -1,0 +1,74 @@
+"""The GPUs that CUDA would see, read through NVML so that CUDA is never started."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import pynvml
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """One reading of a card. None means that the driver gave no answer."""
+
+    uuid: str | None
+    name: str | None
+    capability: tuple[int, int] | None
+    total: int | None  # bytes
+    used: int | None
+    utilization: int | None  # percent
+    temperature: int | None  # Celsius
+
+
+def read_gpus() -> list[Gpu]:
+    """The visible cards in the order of CUDA_VISIBLE_DEVICES; none without a driver."""
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return []
+    try:
+        cards = [_read(index) for index in range(_ask(pynvml.nvmlDeviceGetCount) or 0)]
+    finally:
+        _ask(pynvml.nvmlShutdown)
+    return _visible(cards, os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
+def _ask(query: Callable[..., Any], *args: Any) -> Any:
+    if any(arg is None for arg in args):
+        return None
+    try:
+        return query(*args)
+    except pynvml.NVMLError:
+        return None
+
+
+def _read(index: int) -> Gpu:
+    handle = _ask(pynvml.nvmlDeviceGetHandleByIndex, index)
+    memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    rates = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    return Gpu(
+        uuid=_ask(pynvml.nvmlDeviceGetUUID, handle),
+        name=_ask(pynvml.nvmlDeviceGetName, handle),
+        capability=_ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
+        total=memory.total if memory else None,
+        used=memory.used if memory else None,
+        utilization=rates.gpu if rates else None,
+        temperature=_ask(pynvml.nvmlDeviceGetTemperature, handle, pynvml.NVML_TEMPERATURE_GPU),
+    )
+
+
+def _visible(cards: list[Gpu], setting: str | None) -> list[Gpu]:
+    """CUDA's rules: entries are indices or UUID prefixes, and the first invalid one ends the list."""
+    if setting is None:
+        return cards
+    visible: list[Gpu] = []
+    for entry in (part.strip() for part in setting.split(",")):
+        if entry.isdecimal():
+            matches = cards[int(entry) : int(entry) + 1]
+        else:
+            matches = [card for card in cards if entry.startswith("GPU-") and (card.uuid or "").startswith(entry)]
+        if len(matches) != 1 or any(matches[0] is card for card in visible):
+            break
+        visible.append(matches[0])
+    return visible
