@@ -1,0 +1,18 @@
+"""Showing a job while a call blocks on it."""
+
+from typing import Protocol
+
+from nbkit.runs.job import Job
+from nbkit.ui.text import TextView
+
+
+class View(Protocol):
+    def refresh(self) -> None:
+        """Show what is new. Call it as often as you like: views pace themselves."""
+
+    def close(self) -> None:
+        """Show the last state and leave the summary."""
+
+
+def open_view(job: Job) -> View:
+    return TextView(job)
