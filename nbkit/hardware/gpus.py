@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,17 +22,32 @@ class Gpu:
     temperature: int | None  # Celsius
 
 
+class Driver:
+    """A connection to NVML. Opening one is slow, so whoever reads often keeps it open."""
+
+    def __init__(self) -> None:
+        try:
+            pynvml.nvmlInit()
+        except pynvml.NVMLError:
+            self.present = False
+        else:
+            self.present = True
+
+    def cards(self) -> list[Gpu]:
+        """Every card, visible or not, in NVML's order."""
+        count = _ask(pynvml.nvmlDeviceGetCount) if self.present else None
+        return [_read(index) for index in range(count or 0)]
+
+    def close(self) -> None:
+        if self.present:
+            self.present = False
+            _ask(pynvml.nvmlShutdown)
+
+
 def read_gpus() -> list[Gpu]:
     """The visible cards in the order of CUDA_VISIBLE_DEVICES; none without a driver."""
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return []
-    try:
-        cards = [_read(index) for index in range(_ask(pynvml.nvmlDeviceGetCount) or 0)]
-    finally:
-        _ask(pynvml.nvmlShutdown)
-    return _visible(cards, os.environ.get("CUDA_VISIBLE_DEVICES"))
+    with closing(Driver()) as driver:
+        return visible(driver.cards())
 
 
 def _ask(query: Callable[..., Any], *args: Any) -> Any:
@@ -58,17 +74,18 @@ def _read(index: int) -> Gpu:
     )
 
 
-def _visible(cards: list[Gpu], setting: str | None) -> list[Gpu]:
+def visible(cards: list[Gpu]) -> list[Gpu]:
     """CUDA's rules: entries are indices or UUID prefixes, and the first invalid one ends the list."""
+    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
     if setting is None:
         return cards
-    visible: list[Gpu] = []
+    chosen: list[Gpu] = []
     for entry in (part.strip() for part in setting.split(",")):
         if entry.isdecimal():
             matches = cards[int(entry) : int(entry) + 1]
         else:
             matches = [card for card in cards if entry.startswith("GPU-") and (card.uuid or "").startswith(entry)]
-        if len(matches) != 1 or any(matches[0] is card for card in visible):
+        if len(matches) != 1 or any(matches[0] is card for card in chosen):
             break
-        visible.append(matches[0])
-    return visible
+        chosen.append(matches[0])
+    return chosen
