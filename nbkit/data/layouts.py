@@ -1,0 +1,215 @@
+"""Recognising which column holds what. Where that is open to doubt, the user is asked."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from nbkit.data import names, winners
+from nbkit.data.mapping import MAPPING_KEYS, VALUE_KEYS, named_columns
+from nbkit.data.messages import spells_messages
+from nbkit.data.transcripts import is_templated, is_transcript
+from nbkit.data.values import Cells, is_blank
+from nbkit.errors import DataError
+
+__all__ = ["MAPPING_KEYS", "VALUE_KEYS", "Layout", "recognise"]
+
+
+@dataclass
+class Layout:
+    name: str
+    # pairs: two answer columns. ranked: one that lists them, best first. turns: two that hold a list, an item a turn.
+    # labelled: one answer and whether it is good. single: one answer.
+    shape: Literal["pairs", "ranked", "turns", "labelled", "single"]
+    answers: tuple[str, ...]
+    judge: winners.Judge | None = None  # None: the first answer is the better
+    prompt: str | None = None
+    addition: str | None = None
+    system: str | None = None
+    history: str | None = None
+    scores: tuple[str, str] | None = None  # only compared, for a warning
+    spelled: set[str] = field(default_factory=set)  # the columns that hold messages as JSON or Python text
+    refused: list[str] = field(default_factory=list)  # the columns that must be empty
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def paired(self) -> bool:
+        return self.shape not in ("labelled", "single")
+
+    @property
+    def columns(self) -> list[str]:
+        return [name for name in (self.system, self.history, self.prompt, self.addition, *self.answers) if name]
+
+
+def recognise(titles: Mapping[str, str], sample: Sequence[Cells], mapping: Mapping[str, Any], source: str) -> Layout:
+    """`titles` maps each column's key to its name as written. `mapping` comes from `checked_mapping`."""
+    return _Recogniser(titles, sample, mapping, source).layout()
+
+
+def mapping_advice(titles: Mapping[str, str]) -> str:
+    """The columns found, and the mapping to write, filled in as far as their names suggest."""
+    prompt = next((titles[name] for name in names.PROMPT if name in titles), "...")
+    verdicts = [title for key, title in titles.items() if re.search("win|label|prefer|better|best|choice|vote", key)]
+    scores = [title for key, title in titles.items() if re.search("score|rating", key)]
+    answers = [t for key, t in titles.items() if re.search("resp|answer|output|compl|^[ab]$", key)]
+    first, second, *_ = [title for title in answers if title not in verdicts + scores] + ["...", "..."]
+    named = {"prompt": prompt, "chosen": "...", "rejected": "..."}
+    for key, aliases in (("chosen", names.CHOSEN), ("rejected", names.REJECTED)):
+        named[key] = next((titles[name] for name in aliases if name in titles), "...")
+    judged = {"prompt": prompt, "answer_a": first, "answer_b": second}
+    if len(scores) == 2 and not verdicts:
+        judged |= {"score_a": scores[0], "score_b": scores[1]}
+    else:
+        judged |= {"winner": verdicts[0] if verdicts else "...", "a_wins": "...", "b_wins": "..."}
+    found = ", ".join(f"`{title:.40}`" for title in list(titles.values())[:40]) or "none"
+    return (
+        f"The columns are: {found}. Say which is which with columns={json.dumps(named, ensure_ascii=False)} or, "
+        f"if a column tells which answer is better, columns={json.dumps(judged, ensure_ascii=False)}."
+    )
+
+
+class _Recogniser:
+    def __init__(
+        self, titles: Mapping[str, str], sample: Sequence[Cells], mapping: Mapping[str, Any], source: str
+    ) -> None:
+        self.titles, self.sample, self.mapping, self.source = titles, sample, mapping, source
+        self.free = titles.keys() - set(named_columns(mapping))
+
+    def layout(self) -> Layout:
+        for name in named_columns(self.mapping):
+            if name not in self.titles and name not in self.mapping.get("ignore", []):
+                raise self._unclear(f"`columns` names `{name}`, which {self.source} does not have.")
+        layout = self._judged() or self._named() or self._unpaired()
+        if layout is None:
+            raise self._unclear(f"It is not clear which columns of {self.source} hold the better and the worse answer.")
+        self.free -= set(layout.answers)
+        layout.system = self._find("system", names.SYSTEM)
+        self._find_prompt(layout)
+        layout.spelled = {name for name in layout.columns if self._mostly(name, spells_messages)}
+        layout.refused = [name for name in names.MEDIA + names.TEMPLATE_INPUTS if name in self.free]
+        if layout.name == "plain":
+            layout.name = self._nickname(layout)
+        return layout
+
+    def _judged(self) -> Layout | None:
+        mapping = self.mapping
+        if "answer_a" in mapping:
+            answers = (mapping["answer_a"], mapping["answer_b"])
+            if "winner" in mapping:
+                return Layout("two answers and a winner", "pairs", answers, winners.by_winner(mapping))
+            judge = winners.by_scores(mapping["score_a"], mapping["score_b"])
+            return Layout("two scored answers", "pairs", answers, judge)
+        if mapping.keys() & {"chosen", "rejected", "completion", "messages"} or self.free >= {"chosen", "rejected"}:
+            return None
+        if self.free.issuperset(names.SHP):
+            judge = winners.by_winner({"winner": "labels", "a_wins": [1], "b_wins": [0]})
+            return Layout("SHP", "pairs", names.SHP[:2], judge)
+        if self.free.issuperset(names.HELPSTEER):
+            return Layout("HelpSteer3", "pairs", names.HELPSTEER[:2], winners.by_sign(names.HELPSTEER[2]))
+        if self.free.issuperset(names.ARENA):
+            listed = self._mostly("response_a", lambda value: isinstance(value, list) or _spells_list(value))
+            shape: Any = "turns" if listed else "pairs"
+            return Layout("Chatbot Arena", shape, names.ARENA[:2], winners.by_flags(*names.ARENA[2:]))
+        if self.free.issuperset(names.STACK_EXCHANGE):
+            return Layout("Stack Exchange", "pairs", names.STACK_EXCHANGE)
+        return None
+
+    def _named(self) -> Layout | None:
+        if self.mapping.keys() & {"completion", "messages"}:
+            return None
+        chosen, rejected = self._find("chosen", names.CHOSEN), self._find("rejected", names.REJECTED)
+        if chosen and rejected:
+            if self._mostly(chosen, _is_flag) and self.free & {"response_a", "response1", "response_1", "answer_a"}:
+                raise self._unclear(
+                    f"`{self.titles[chosen]}` in {self.source} seems to point at an answer, not be one."
+                )
+            scores = next((pair for pair in names.TIED_SCORES if self.free.issuperset(pair)), None)
+            return Layout("plain", "pairs", (chosen, rejected), scores=scores)
+        if chosen or rejected:
+            raise self._unclear(f"{self.source} has no column for the {'rejected' if chosen else 'chosen'} answer.")
+        if "output" in self.free and self._mostly("output", _is_ranking):
+            return Layout("Alpaca", "ranked", ("output",))
+        return None
+
+    def _unpaired(self) -> Layout | None:
+        answer = self.mapping.get("messages") or self._find("completion", names.COMPLETION)
+        answer = answer or self._find("messages", names.CONVERSATION)
+        label = self._find("label", names.LABEL)
+        if answer and label:
+            return Layout("unpaired, with labels", "labelled", (answer,), lambda cells: winners.is_true(cells, label))
+        return Layout("one answer a row", "single", (answer,)) if answer else None
+
+    def _find_prompt(self, layout: Layout) -> None:
+        whole = self._mostly(layout.answers[0], _holds_prompt)
+        filled = [name for name in names.PROMPT if name in self.free and self._values(name)]
+        if whole:  # other conversations are copies, answer and all
+            filled = [name for name in filled if name not in names.CONVERSATION]
+        empty = [name for name in names.PROMPT if name in self.free and not whole]
+        layout.prompt = self.mapping.get("prompt") or next(iter(filled or empty), None)
+        if layout.prompt is None and "history" in self.free:
+            layout.prompt = "history"
+        if layout.prompt is None and not whole and self._values(layout.answers[0]):
+            raise self._unclear(f"It is not clear which column of {self.source} holds the prompt.")
+        self.free.discard(layout.prompt or "")
+        layout.addition = self._find("input", ("input",) if layout.prompt == "instruction" else ())
+        layout.history = self._find("history", ("history",))
+        if whole or "prompt" in self.mapping:
+            return
+        for rival in filled[1:]:
+            if rival == layout.addition or self._values(rival) == self._values(filled[0]):
+                continue
+            both = f"`{self.titles[filled[0]]}` and `{self.titles[rival]}`"
+            if layout.prompt != "prompt":
+                raise self._unclear(
+                    f'Both {both} in {self.source} could be the prompt; "input" joins one to the other.'
+                )
+            layout.notes.append(
+                f"Of {both}, only the first is used. To join them, set columns={json.dumps({'input': rival})}."
+            )
+
+    def _nickname(self, layout: Layout) -> str:
+        if layout.prompt is None:
+            return "whole conversations"
+        if layout.answers[0] == "preferred_output":
+            return "OpenAI"
+        return {"conversations": "ShareGPT", "instruction": "Alpaca"}.get(layout.prompt, "plain")
+
+    def _find(self, key: str, aliases: Sequence[str]) -> str | None:
+        if key in self.mapping:
+            return self.mapping[key]
+        found = [name for name in aliases if name in self.free]
+        if len(found) > 1 and found[0] != aliases[0]:
+            first, second = (self.titles[name] for name in found[:2])
+            raise self._unclear(f'Both `{first}` and `{second}` in {self.source} could be "{key}".')
+        return found[0] if found else None
+
+    def _values(self, column: str) -> list[Any]:
+        return [cells[column] for cells in self.sample if not is_blank(cells.get(column))]
+
+    def _mostly(self, column: str, test: Any) -> bool:
+        values = self._values(column)
+        return 2 * sum(map(test, values)) > len(values)
+
+    def _unclear(self, problem: str) -> DataError:
+        return DataError(f"{problem} {mapping_advice(self.titles)}")
+
+
+def _spells_list(value: Any) -> bool:
+    return isinstance(value, str) and re.match(r"""\s*\[\s*(["']|null|None)""", value) is not None
+
+
+def _is_ranking(value: Any) -> bool:
+    return _spells_list(value) or (isinstance(value, list) and len(value) > 1 and not isinstance(value[0], dict))
+
+
+def _is_flag(value: Any) -> bool:
+    return str(value).strip().lower() in ("a", "b", "0", "1", "2", "true", "false")
+
+
+def _holds_prompt(answer: Any) -> bool:
+    if not isinstance(answer, str):
+        return isinstance(answer, list) and len(answer) > 1
+    if spells_messages(answer):
+        return len(re.findall(r"""["'](?:role|from)["']\s*:""", answer, re.IGNORECASE)) > 1
+    return is_transcript(answer) or is_templated(answer)

@@ -1,0 +1,45 @@
+"""The record of every row that was dropped or changed, so that none is in silence."""
+
+from dataclasses import dataclass, field
+
+from nbkit.data.report import Drop, counted, describe_rows
+
+_ROWS_KEPT = 1000
+
+
+class Dropped(Exception):
+    """This row cannot be trained on. The message is the reason that it is counted under."""
+
+
+@dataclass
+class Ledger:
+    totals: dict[str, int] = field(default_factory=dict)
+    dropped: dict[str, list[int]] = field(default_factory=dict)
+    flagged: dict[str, list[int]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def drop(self, reason: str, row: int) -> None:
+        self._count(self.dropped, reason, row)
+
+    def flag(self, remark: str, row: int) -> None:
+        """Count a row that is kept. `remark` follows "In 3 rows (rows 1, 2, 3), "."""
+        if self.flagged.get(remark, [])[-1:] != [row]:
+            self._count(self.flagged, remark, row)
+
+    def note(self, warning: str) -> None:
+        if warning not in self.notes:
+            self.notes.append(warning)
+
+    def drops(self) -> list[Drop]:
+        return [Drop(reason, self.totals[reason], rows) for reason, rows in self.dropped.items()]
+
+    def warnings(self) -> list[str]:
+        return self.notes + [
+            f"In {counted(self.totals[remark], 'row')} ({describe_rows(rows, self.totals[remark])}), {remark}"
+            for remark, rows in self.flagged.items()
+        ]
+
+    def _count(self, book: dict[str, list[int]], key: str, row: int) -> None:
+        self.totals[key] = self.totals.get(key, 0) + 1
+        if len(book.setdefault(key, [])) < _ROWS_KEPT:
+            book[key].append(row)

@@ -1,0 +1,32 @@
+"""The column names that people use for each part of a pair, as `values.column_key` spells them."""
+
+
+def _with_nouns(*words: str) -> tuple[str, ...]:
+    nouns = ("response", "answer", "output", "completion", "messages", "reply", "text")
+    return (*words, *(name for word in words for noun in nouns for name in (f"{word}_{noun}", f"{noun}_{word}")))
+
+
+# In each list, the first name outranks the rest.
+CHOSEN = _with_nouns("chosen", "preferred", "accepted")
+REJECTED = _with_nouns("rejected", "reject", "non_preferred", "dispreferred")
+PROMPT = ("prompt", "instruction", "question", "query", "input", "conversations", "conversation", "messages", "context")
+SYSTEM = ("system", "system_prompt", "system_message")
+COMPLETION = ("completion", "response", "output", "answer")
+CONVERSATION = ("messages", "conversations", "conversation")
+LABEL = ("label", "kto_tag")
+TIED_SCORES = [
+    (form.format("chosen", word), form.format("rejected", word))
+    for form in ("{}_{}", "{1}_{0}")
+    for word in ("score", "rating")
+]
+
+SHP = ("human_ref_a", "human_ref_b", "labels")
+HELPSTEER = ("response1", "response2", "overall_preference")
+STACK_EXCHANGE = ("response_j", "response_k")
+ARENA = ("response_a", "response_b", "winner_model_a", "winner_model_b", "winner_tie")
+
+MEDIA = ("image", "images", "pixel_values", "video", "videos", "audio", "audios")
+TEMPLATE_INPUTS = ("tools", "chat_template_kwargs")
+
+ANSWERS = frozenset((*CHOSEN, *REJECTED, *SHP, *HELPSTEER, *STACK_EXCHANGE, *ARENA, "completion"))
+KNOWN = ANSWERS | {*PROMPT, *SYSTEM, *COMPLETION, *LABEL, "history"}

@@ -1,0 +1,100 @@
+"""A source as a stream of pairs. Only the first rows, which show the layout, are held at once."""
+
+from collections.abc import Iterator, Mapping
+from itertools import chain, islice
+from typing import Any
+
+from nbkit.data import names
+from nbkit.data.convert import Pair, convert
+from nbkit.data.layouts import Layout, mapping_advice, recognise
+from nbkit.data.ledger import Dropped, Ledger
+from nbkit.data.mapping import checked_mapping, named_columns
+from nbkit.data.report import describe_drops
+from nbkit.data.rows import Row, name_of, read_rows
+from nbkit.data.values import BadValue, Cells, column_key
+from nbkit.errors import DataError
+
+_SAMPLE_ROWS = 100
+
+
+class PairReader:
+    """Iterate to read. `layout` and `ledger` then describe the latest pass.
+
+    `method` is what the pairs are for; with None, every layout is accepted.
+    """
+
+    layout: Layout
+
+    def __init__(
+        self,
+        source: Any,
+        split: str | None,
+        columns: Mapping[str, Any] | None,
+        max_samples: int | None,
+        method: str | None,
+    ) -> None:
+        if max_samples is not None and (not isinstance(max_samples, int) or max_samples < 1):
+            raise DataError(f"`max_samples` should be a whole number above 0, not {max_samples!r}.")
+        self.name = name_of(source)
+        self.ledger = Ledger()
+        self._source, self._split, self._max_samples, self._method = source, split, max_samples, method
+        self._mapping = checked_mapping(columns)
+        self._expected = names.KNOWN | set(named_columns(self._mapping))
+        self._titles: dict[str, str] = {}
+        self._keys: dict[tuple[str, ...], list[str]] = {}
+
+    def __iter__(self) -> Iterator[Pair]:
+        self.ledger = Ledger()
+        rows = read_rows(self._source, self._split, self.ledger, self._expected, few=self._max_samples is not None)
+        first = list(islice(rows, _SAMPLE_ROWS))
+        if not first:
+            sliced = f" in the split {self._split}" if self._split else ""
+            raise DataError(f"There are no rows in {self.name}{sliced}. Check that it is the data you meant.")
+        sample = [self._keyed(row) for row in first]
+        self._recognise(sample)
+        kept = 0
+        for row in chain(first, rows):
+            known = len(self._titles)
+            cells = self._keyed(row)
+            if len(self._titles) > known:  # in JSON, a column such as `system` may first appear anywhere
+                self._recognise([*sample, cells])
+            try:
+                yield convert(row.number, cells, self.layout, self._method == "sft", self.ledger)
+            except Dropped as reason:
+                self.ledger.drop(str(reason), row.number)
+                continue
+            except BadValue as error:
+                raise DataError(f"{row.place}: {error}") from None
+            kept += 1
+            if kept == self._max_samples:
+                return
+        if not kept:
+            raise DataError(
+                f"Every row of {self.name} was dropped: {describe_drops(self.ledger.drops())}. "
+                + mapping_advice(self._titles)
+            )
+
+    def _keyed(self, row: Row) -> Cells:
+        titles = tuple(row.cells)
+        keys = self._keys.get(titles)
+        if keys is None:
+            keys = [column_key(title) for title in titles]
+            for key, title in zip(keys, titles, strict=True):
+                self._titles.setdefault(key, title)
+                if key in self._expected and keys.count(key) > 1:
+                    raise DataError(f"{row.file} has more than one column named `{key}`. Rename or remove one.")
+            if len(self._keys) < 1000:
+                self._keys[titles] = keys
+        return dict(zip(keys, row.cells.values(), strict=True))
+
+    def _recognise(self, sample: list[Cells]) -> None:
+        self.layout = layout = recognise(self._titles, sample, self._mapping, self.name)
+        for note in layout.notes:
+            self.ledger.note(note)
+        if layout.paired or self._method == "sft" or (layout.shape == "labelled" and self._method in ("kto", None)):
+            return
+        takers = 'method="kto" (or "sft", on the good answers)' if layout.shape == "labelled" else 'method="sft"'
+        problem = f"Only one answer a row was found in {self.name}, which {takers} trains on."
+        if self._method is not None:
+            raise DataError(f"{problem} Or does it hold pairs? {mapping_advice(self._titles)}")
+        self.ledger.note(problem)

@@ -1,0 +1,159 @@
+"""What training will do to the data, as plain values and as text. Importing this loads no heavy library."""
+
+import re
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from nbkit.errors import DataError
+from nbkit.files import read_json, write_json
+
+FORMAT_VERSION = 1
+
+_BAR_WIDTH = 30
+_SHOWN_CHARACTERS = 4000
+# Terminal escapes, and the marks that reorder the text around them.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class Drop(NamedTuple):
+    reason: str
+    total: int
+    rows: list[int]  # the first few
+
+
+class Bin(NamedTuple):
+    low: int
+    high: int  # inclusive
+    total: int
+
+
+class LongRow(NamedTuple):
+    row: int
+    length: int
+
+
+class Limit(NamedTuple):
+    max_length: int
+    over: int  # how many pairs are longer
+
+
+class Span(NamedTuple):
+    text: str
+    scored: bool
+
+
+@dataclass(frozen=True)
+class DataReport:
+    """A pair's length is its prompt plus its longer answer, before any cutting, in `unit`."""
+
+    source: str
+    layout: str
+    unit: Literal["tokens", "characters"]
+    train_count: int
+    eval_count: int
+    paired: bool = True  # false if a row has one answer only
+    dropped: list[Drop] = field(default_factory=list)
+    max_length: int | None = None  # the limit in force: the setting, or the model's context
+    cut_count: int = 0
+    histogram: list[Bin] = field(default_factory=list)
+    percentiles: dict[str, int] = field(default_factory=dict)  # "50%", "90%", "99%", "max"
+    means: dict[str, float] = field(default_factory=dict)  # "prompt", "chosen", "rejected"
+    longest: list[LongRow] = field(default_factory=list)
+    limits: list[Limit] = field(default_factory=list)
+    chosen_longer: float | None = None  # the share of pairs whose chosen answer is the longer
+    sample_row: int = 0
+    sample: dict[str, list[Span]] = field(default_factory=dict)  # "chosen", "rejected": the whole sequence of each
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def kept_count(self) -> int:
+        return self.train_count + self.eval_count
+
+    @property
+    def dropped_count(self) -> int:
+        return sum(drop.total for drop in self.dropped)
+
+    def save(self, path: Path) -> None:
+        write_json(path, {"version": FORMAT_VERSION, **asdict(self)})
+
+    @classmethod
+    def load(cls, path: Path) -> "DataReport":
+        try:
+            saved = read_json(path)
+            version = saved.pop("version")
+            if version != FORMAT_VERSION:
+                raise DataError(f"{path} has format {version}; this nbkit reads {FORMAT_VERSION}. Upgrade nbkit.")
+            for name, kind in (("dropped", Drop), ("histogram", Bin), ("longest", LongRow), ("limits", Limit)):
+                saved[name] = [kind(*item) for item in saved[name]]
+            saved["sample"] = {side: [Span(*span) for span in spans] for side, spans in saved["sample"].items()}
+            return cls(**saved)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise DataError(f"Cannot read the data report {path} ({error}). Start the run again.") from None
+
+    def summary(self) -> str:
+        """Two to four lines for the start of a run. The warnings are not among them."""
+        noun = "pair" if self.paired else "example"
+        use = f": {self.train_count:,} to train on, {self.eval_count:,} held out" if self.unit == "tokens" else ""
+        lengths = ", ".join(f"{name} {length:,}" for name, length in self.percentiles.items())
+        lines = [
+            f"{counted(self.kept_count, noun)} from {self.source} ({self.layout}){use}.",
+            f"Length in {self.unit}: {lengths}.",
+        ]
+        if self.dropped:
+            lines.append(f"Dropped {self.dropped_count:,}: {describe_drops(self.dropped)}.")
+        if self.cut_count:
+            lines.append(f"Cut {counted(self.cut_count, noun)} to {self.max_length:,} tokens.")
+        return harmless("\n".join(lines))
+
+    def text(self) -> str:
+        """The whole report, for a terminal."""
+        lines = [self.summary(), *(f"Warning: {warning}" for warning in self.warnings)]
+        lines += ["", f"Prompt plus the longer answer, in {self.unit}", *self._bars()]
+        lines.append("Mean: " + ", ".join(f"{part} {mean:,.0f}" for part, mean in self.means.items()))
+        lines.append("Longest: " + ", ".join(f"row {row} ({length:,})" for row, length in self.longest))
+        if self.chosen_longer is not None:
+            lines.append(f"The chosen answer is the longer in {self.chosen_longer:.0%} of pairs.")
+        if self.limits:
+            lines += ["", "What a max_length would cut or drop"]
+            lines += [f"{limit:>9,}  {over:,}" for limit, over in self.limits]
+        seen = "as the model sees it" if self.unit == "tokens" else "without a chat template"
+        for side, spans in self.sample.items():
+            lines += ["", f"Row {self.sample_row}, {side}, {seen}; the scored part is in ⟦ ⟧"]
+            lines.append("".join(f"⟦{_shortened(text)}⟧" if scored else _shortened(text) for text, scored in spans))
+        if self.unit == "characters":
+            lines += ["", "Name a model to get lengths in tokens, and what a max_length would cut."]
+        return harmless("\n".join(lines))
+
+    def _bars(self) -> list[str]:
+        tallest = max((total for _, _, total in self.histogram), default=0)
+        # Rounded up, since the one long row is what the reader must not miss.
+        return [
+            f"{low:>9,} - {high:<9,} {'█' * -(-total * _BAR_WIDTH // max(tallest, 1)):<{_BAR_WIDTH}} {total:,}"
+            for low, high, total in self.histogram
+        ]
+
+
+def harmless(text: str) -> str:
+    """The text with its control characters spelled out, so that it cannot steer a terminal."""
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def describe_rows(rows: list[int], total: int) -> str:
+    shown = rows[:6]
+    return f"row{'' if total == 1 else 's'} {', '.join(map(str, shown))}{', ...' if total > len(shown) else ''}"
+
+
+def describe_drops(drops: list[Drop]) -> str:
+    return "; ".join(f"{total:,} {reason} ({describe_rows(rows, total)})" for reason, total, rows in drops)
+
+
+def _shortened(text: str) -> str:
+    if len(text) <= _SHOWN_CHARACTERS:
+        return text
+    half = _SHOWN_CHARACTERS // 2
+    return f"{text[:half]}\n[{len(text) - 2 * half:,} characters not shown]\n{text[-half:]}"

@@ -1,0 +1,66 @@
+"""Conversations that were flattened into one text: Human/Assistant transcripts, and the common chat templates."""
+
+import os
+import re
+
+from nbkit.data.messages import Message, message
+
+_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+_TURN = re.compile(
+    r"<\|im_start\|>(\w+)\n|<\|start_header_id\|>(\w+)<\|end_header_id\|>\n*|<start_of_turn>(\w+)\n"
+    r"|<\|(system|user|assistant)\|>\n?|(\[/?INST\]) ?"
+)
+_TURN_ROLES = {"system": "system", "user": "user", "[INST]": "user", "tool": "tool"}
+_STARTS = r"(?:<s>|<bos>|<\|begin_of_text\|>)"
+_ENDS = r"(?:</s>|<eos>|<end_of_turn>|<\|(?:im_end|eot_id|end|endoftext|end_of_text)\|>)"
+_TEMPLATED = re.compile(rf"\s*{_STARTS}*\s*(?:{_TURN.pattern})")
+_END = re.compile(rf"(?:{_ENDS}|{_STARTS})\Z")
+
+
+def is_transcript(text: str) -> bool:
+    opening = _SPEAKER.match(text)
+    return opening is not None and opening[1] == "Human" and "\n\nAssistant:" in text
+
+
+def parse_transcript(text: str) -> list[Message]:
+    parts = _SPEAKER.split(text)[1:]
+    return [message("user" if who == "Human" else "assistant", said) for who, said in zip(parts[::2], parts[1::2])]  # noqa: B905
+
+
+def is_templated(text: str) -> bool:
+    return _TEMPLATED.match(text) is not None
+
+
+def without_end_marks(text: str) -> str:
+    while end := _END.search(text.rstrip()[-30:]):
+        text = text.rstrip()[: -len(end[0])]
+    return text
+
+
+def parse_templated(text: str) -> list[Message]:
+    """The turns in a templated prompt, without the empty one that awaits the answer."""
+    marks = list(_TURN.finditer(text))
+    ends = [mark.start() for mark in marks[1:]] + [len(text)]
+    turns = [
+        message(
+            _TURN_ROLES.get(mark[mark.lastindex or 0], "assistant"), without_end_marks(text[mark.end() : end]).strip()
+        )
+        for mark, end in zip(marks, ends, strict=True)
+    ]
+    return [turn for turn in turns if turn["content"]]
+
+
+def split_shared(chosen: str, rejected: str) -> tuple[str, str, str] | None:
+    """Two whole texts as a prompt and two answers, split at the last assistant marker that they share.
+
+    The bare common prefix would reach into the answers, and the last marker of each may lie inside one.
+    """
+    shared = os.path.commonprefix([chosen, rejected])
+    if is_templated(shared):
+        roles = ((mark.end(), mark[mark.lastindex or 0]) for mark in _TURN.finditer(shared))
+        ends = [end for end, role in roles if role not in _TURN_ROLES]
+    elif is_transcript(shared):
+        ends = [mark.end() for mark in re.finditer("\n\nAssistant:", shared)]
+    else:
+        return None
+    return (shared[: ends[-1]], chosen[ends[-1] :], rejected[ends[-1] :]) if ends else None
