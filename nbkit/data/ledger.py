@@ -16,6 +16,7 @@ class Ledger:
     totals: dict[str, int] = field(default_factory=dict)
     dropped: dict[str, list[int]] = field(default_factory=dict)
     flagged: dict[str, list[int]] = field(default_factory=dict)
+    latest: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
     def drop(self, reason: str, row: int) -> None:
@@ -23,7 +24,8 @@ class Ledger:
 
     def flag(self, remark: str, row: int) -> None:
         """Count a row that is kept. `remark` follows "In 3 rows (rows 1, 2, 3), "."""
-        if self.flagged.get(remark, [])[-1:] != [row]:
+        if row > self.latest.get(remark, 0):  # once a row, however many of its cells earn the remark
+            self.latest[remark] = row
             self._count(self.flagged, remark, row)
 
     def note(self, warning: str) -> None:

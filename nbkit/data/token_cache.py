@@ -1,0 +1,100 @@
+"""Tokenizing a source once. The result is kept under a hash of everything that decides it."""
+
+import hashlib
+import json
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow
+import tokenizers
+import transformers
+
+from nbkit.data.convert import Pair
+from nbkit.data.ledger import Ledger
+from nbkit.data.reader import PairReader
+from nbkit.data.templates import Chat
+from nbkit.data.tokens import Encoder
+from nbkit.files import cache_dir, read_json, write_json
+
+_UNUSED_SECONDS = 30 * 24 * 3600
+_IDS = pyarrow.list_(pyarrow.int32())
+_SCHEMA = pyarrow.schema({"prompt_ids": _IDS, "chosen_ids": _IDS, "rejected_ids": _IDS, "row": pyarrow.int64()})
+
+
+class Tokenized(NamedTuple):
+    table: Path  # an Arrow stream of the pairs to train on
+    prompt_keys: np.ndarray  # for each of those, a hash of its prompt before cutting
+    lengths: np.ndarray  # row, prompt, chosen, rejected; before cutting, and with the pairs dropped for length
+    ledger: Ledger
+
+
+def tokenized(reader: PairReader, chat: Chat, tokenizer_dir: Path, limit: int | None, cut: bool) -> Tokenized:
+    """`tokenizer_dir` holds `chat`'s tokenizer as saved."""
+    folder = cache_dir("tokens") / _key(reader, chat, tokenizer_dir, limit, cut)
+    with suppress(OSError, ValueError, TypeError, KeyError, EOFError):  # missing or damaged
+        return _load(folder)
+    _prune(folder.parent)
+    shutil.rmtree(folder, ignore_errors=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        draft = Path(scratch) / "draft"
+        draft.mkdir()
+        _write(iter(reader), Encoder(chat, limit, cut, Ledger()), draft)
+        with suppress(OSError):  # another run of a sweep got there first
+            draft.rename(folder)
+    return _load(folder)
+
+
+def _key(reader: PairReader, chat: Chat, tokenizer_dir: Path, limit: int | None, cut: bool) -> str:
+    """Hashing the pairs themselves notices an updated Hub set, and finds a bad row before any slow work."""
+    dated = chat.render([{"role": "user", "content": "a"}]) if "strftime_now" in chat.tokenizer.chat_template else ""
+    settings = [limit, cut, chat.stop_ids, dated, transformers.__version__, tokenizers.__version__]
+    digest = hashlib.sha256(json.dumps(settings).encode())
+    for path in (*sorted(tokenizer_dir.iterdir()), *sorted(Path(__file__).parent.glob("*.py"))):
+        if path.is_file():
+            digest.update(path.read_bytes())
+    for pair in reader:
+        digest.update(json.dumps(pair).encode())
+    return digest.hexdigest()[:32]
+
+
+def _write(pairs: Iterator[Pair], encoder: Encoder, folder: Path) -> None:
+    lengths, keys = [], []
+    with pyarrow.ipc.new_stream(str(folder / "ids.arrow"), _SCHEMA) as writer:
+        while batch := list(islice(pairs, 256)):
+            kept: list[Any] = []
+            for pair, whole, fitted in encoder.encode(batch):
+                lengths.append((pair.row, *map(len, whole)))
+                if fitted:
+                    kept.append((*fitted, pair.row))
+                    keys.append(hashlib.blake2b(json.dumps(pair.prompt).encode(), digest_size=8).digest())
+            if kept:
+                writer.write_batch(pyarrow.record_batch(list(map(list, zip(*kept, strict=True))), schema=_SCHEMA))
+    np.save(folder / "lengths.npy", np.array(lengths, dtype=np.int64))
+    np.save(folder / "prompts.npy", np.frombuffer(b"".join(keys), dtype=np.uint64))
+    write_json(folder / "ledger.json", {"bytes": (folder / "ids.arrow").stat().st_size, **asdict(encoder.ledger)})
+
+
+def _load(folder: Path) -> Tokenized:
+    saved = read_json(folder / "ledger.json")
+    if saved.pop("bytes") != (folder / "ids.arrow").stat().st_size:
+        raise ValueError("the ids are cut short")
+    folder.touch()
+    return Tokenized(
+        folder / "ids.arrow", np.load(folder / "prompts.npy"), np.load(folder / "lengths.npy"), Ledger(**saved)
+    )
+
+
+def _prune(cache: Path) -> None:
+    """Runs keep their own copy of the ids, so nothing depends on an old entry."""
+    for entry in cache.iterdir():
+        with suppress(OSError):
+            if time.time() - entry.stat().st_mtime > _UNUSED_SECONDS:
+                shutil.rmtree(entry)
