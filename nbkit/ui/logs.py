@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 
 from nbkit.runs.folder import RunFolder
-from nbkit.ui.words import plain
+from nbkit.ui.words import printable
 
 _LONGEST_LINE = 1 << 20  # bytes; output that never ends its line is broken here, so that it cannot pile up
 
@@ -45,7 +45,7 @@ class LogFile:
 
 def _as_shown(line: bytes) -> str:
     """What a terminal would end up showing: a progress bar redraws itself after each carriage return."""
-    return plain(line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace"))
+    return printable(line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace"))
 
 
 class RankLogs:
@@ -55,7 +55,7 @@ class RankLogs:
         self._folder = folder
         self._backlog = backlog
         self._files: dict[int, LogFile] = {}
-        self._expected = folder.header().get("num_processes") or 1
+        self._expected = folder.header().get("ranks") or 1
 
     def read(self) -> list[str]:
         for path in self._folder.logs.glob("rank-*.log"):

@@ -22,7 +22,9 @@ class Snapshot:
     status: Status
     stopping: bool = False
     phase: str = "starting"
-    rank_phases: tuple[tuple[int, str], ...] = ()
+    ranks: int = 0
+    on_gpu: bool = False
+    peaks: tuple[int, ...] = ()  # each rank's most memory, in bytes
     settings: Mapping[str, Any] = field(default_factory=dict)
     step: int = 0
     total_steps: int | None = None
@@ -54,6 +56,7 @@ class Follower:
         failure = job.failure() if status == "failed" else None
         now = time.time() if running else self._last_sign_of_life()
         results = (path for path in (folder.adapter, folder.model) if path.is_dir())
+        ranks = [rank for _, rank in sorted(progress.ranks.items())]
         return Snapshot(
             kind=job.kind,
             title=self._title,
@@ -61,7 +64,9 @@ class Follower:
             status=status,
             stopping=running and job.stopping,
             phase=progress.phase,
-            rank_phases=tuple((index, rank.phase) for index, rank in sorted(progress.ranks.items())),
+            ranks=len(ranks),
+            on_gpu=any(rank.device != "cpu" for rank in ranks),
+            peaks=tuple(peak for rank in ranks if rank.memory and (peak := rank.memory[-1].peak)),
             settings=self._read_settings(),
             step=progress.step,
             total_steps=progress.total_steps,

@@ -2,7 +2,7 @@
 
 from nbkit.durations import format_duration
 from nbkit.ui.snapshot import Snapshot
-from nbkit.ui.words import counted, number, percent, plain
+from nbkit.ui.words import counted, number, percent, plain, size
 
 _HELD_OUT = (
     ("Held-out loss", "eval_loss", number),
@@ -13,6 +13,8 @@ _HELD_OUT = (
 
 def headline(run: Snapshot) -> str:
     """Such as "Stopped after 40 of 120 steps in 3m 05s"."""
+    if run.status == "running":
+        return f"Still running, at step {run.step:,}" if run.step else "Still running"
     words = [run.status.capitalize()]
     if run.step:
         partly = run.total_steps and run.total_steps != run.step
@@ -23,7 +25,11 @@ def headline(run: Snapshot) -> str:
     return " ".join(words)
 
 
-def scores(run: Snapshot) -> list[tuple[str, str]]:
+def details(run: Snapshot) -> list[tuple[str, str]]:
+    return _scores(run) + _peaks(run) + _places(run)
+
+
+def _scores(run: Snapshot) -> list[tuple[str, str]]:
     """Each held-out score before and after training, as far as it was measured."""
     rows = []
     for label, name, show in _HELD_OUT:
@@ -44,7 +50,13 @@ def scores(run: Snapshot) -> list[tuple[str, str]]:
     return rows
 
 
-def places(run: Snapshot) -> list[tuple[str, str]]:
+def _peaks(run: Snapshot) -> list[tuple[str, str]]:
+    if not run.peaks:
+        return []
+    return [("Peak GPU memory" if run.on_gpu else "Peak RAM", ", ".join(map(size, run.peaks)))]
+
+
+def _places(run: Snapshot) -> list[tuple[str, str]]:
     rows = []
     if run.result:
         rows.append((run.result.name.capitalize(), str(run.result)))
@@ -62,7 +74,7 @@ def next_step(run: Snapshot) -> str | None:
 
 
 def summary_text(run: Snapshot, warnings: bool = True) -> str:
-    rows = scores(run) + places(run)
+    rows = details(run)
     width = max((len(label) for label, _ in rows), default=0)
     lines = [f"{run.title}: {headline(run)}", *(f"  {label:{width}}  {value}" for label, value in rows)]
     lines += [f"Warning: {note.text}" for note in run.notes if warnings and note.level == "warning"]

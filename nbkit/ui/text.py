@@ -3,10 +3,13 @@
 import time
 
 from nbkit.durations import format_duration
+from nbkit.hardware.platforms import is_batch
 from nbkit.runs.job import Job
 from nbkit.runs.progress import Row
+from nbkit.ui import kernel
 from nbkit.ui.logs import RankLogs
-from nbkit.ui.snapshot import Follower, Snapshot
+from nbkit.ui.snapshot import Snapshot
+from nbkit.ui.story import Story
 from nbkit.ui.summary import summary_text
 from nbkit.ui.words import number, percent, plain
 
@@ -31,31 +34,44 @@ def progress_line(run: Snapshot) -> str:
     return "  ".join(parts)
 
 
+class Echo:
+    """Prints what the ranks of a launch print, as if the function had run in the cell."""
+
+    def __init__(self, job: Job) -> None:
+        self._logs = RankLogs(job.folder) if job.kind == "launch" else None
+
+    def flush(self, final: bool = False) -> None:
+        if self._logs and (lines := self._logs.read() + (self._logs.unfinished() if final else [])):
+            _say("\n".join(lines))
+
+
 class TextView:
     def __init__(self, job: Job) -> None:
-        self._follower = Follower(job)
-        self._logs = RankLogs(job.folder) if job.kind == "launch" else None
+        self._story = Story(job)
+        self._echo = Echo(job)
         self._said: set[object] = set()
         self._step = 0
         self._next_progress = 0.0
 
     def refresh(self) -> None:
-        self._report(self._follower.snapshot())
+        self._echo.flush()
+        self._report(self._story.snapshot())
 
     def close(self) -> None:
         self._next_progress = 0.0
-        run = self._follower.snapshot()
+        run = self._story.snapshot()
+        self._echo.flush(final=True)
         self._report(run)
-        for line in self._logs.unfinished() if self._logs else []:
-            _say(line)
-        _say(summary_text(run, warnings=False))
+        if shell := kernel.shell():
+            shell.display_pub.publish(self._story.summary(run))
+        if not shell or is_batch():  # a batch run's log holds only what is printed
+            _say(summary_text(run, warnings=False))
 
     def _report(self, run: Snapshot) -> None:
-        if self._logs:
-            for line in self._logs.read():
-                _say(line)
-        else:
+        if run.kind == "train":
             self._once("title", f"{run.title}, in {run.folder}")
+        if "data" not in self._said and (data := self._story.report.get()):
+            self._once("data", data.summary())
         for note in run.notes:
             self._once(note, f"Warning: {note.text}" if note.level == "warning" else note.text)
         if run.kind == "train" and run.status == "running" and run.phase not in ("starting", "done"):

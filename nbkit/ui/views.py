@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from nbkit.runs.job import Job
+from nbkit.ui import kernel
 from nbkit.ui.text import TextView
 
 
@@ -15,4 +16,9 @@ class View(Protocol):
 
 
 def open_view(job: Job) -> View:
-    return TextView(job)
+    """The panel where somebody is at a notebook, and plain progress everywhere else."""
+    if not kernel.shows_widgets():
+        return TextView(job)
+    from nbkit.ui.cell import CellView  # the command line should not wait for IPython to load
+
+    return CellView(job)

@@ -13,9 +13,14 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 _SURROGATES = re.compile("[\ud800-\udfff]")  # what undecodable file names hold; they cannot be sent or printed
 
 
+def printable(text: str) -> str:
+    """`text` without the codes that would steer a terminal or reorder a line."""
+    return _SURROGATES.sub("\ufffd", _CONTROLS.sub("", _ESCAPES.sub("", text)))
+
+
 def plain(text: str) -> str:
-    """`text` without secrets, and without the codes that would steer a terminal or reorder a line."""
-    return redact(_SURROGATES.sub("\ufffd", _CONTROLS.sub("", _ESCAPES.sub("", text))))
+    """`text` as it may be shown: printable, and without secrets."""
+    return redact(printable(text))
 
 
 def size(count: float | None) -> str:

@@ -1,0 +1,90 @@
+"""A clock in the page, which keeps widgets live after their cell has ended.
+
+Colab does not show updates made from a thread, and the Play widget of its ipywidgets 7 cannot be started from the
+kernel. So a CSS animation presses a Refresh button, whose callback redraws and winds the clock again. One tick is
+under way at a time, so none pile up behind a busy kernel, and nothing ticks once the output is gone or out of sight.
+"""
+
+import threading
+from collections.abc import Callable
+
+from nbkit.hardware.platforms import current_platform
+from nbkit.ui import kernel
+from nbkit.ui.kit import Kit, show
+
+PERIOD = 1.0  # seconds
+
+# The animation lasts 20 s and starts near its end; its later rounds make up for a tick lost with the connection.
+_FACE = (
+    '<span class="nbk-clock" data-tick="{tick}" style="animation-delay:{delay}s" '
+    "onanimationiteration=\"this.closest('.nbk-clockwork').querySelector('button').click()\"></span>"
+)
+
+
+class Clock:
+    """Calls `action` about once a second between `start` and `stop`, never twice at once."""
+
+    def __init__(self, kit: Kit, action: Callable[[], None]) -> None:
+        self._action = action
+        self._face = kit.html()
+        self.widget = kit.row([self._face, kit.button("Refresh", self.tick, "refresh")], "clockwork hidden")
+        self.lock = threading.RLock()  # newer kernels run widget callbacks on a thread of their own
+        self.running = False
+        self._ticks = 0
+
+    def start(self) -> None:
+        if not self.running:
+            self.running = True
+            show(self.widget, True)
+            self._wind()
+
+    def stop(self) -> None:
+        self.running = False
+        self._face.value = ""
+        show(self.widget, False)
+
+    def tick(self) -> None:
+        with self.lock:
+            if self.running:
+                self._action()
+            if self.running:
+                self._wind()
+
+    def _wind(self) -> None:
+        self._ticks += 1
+        self._face.value = _FACE.format(tick=self._ticks, delay=PERIOD - 20)
+
+
+class StandIn:
+    """Ticks a clock from a thread for as long as some cell runs, since the page's ticks then wait in a queue."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._cell_ended = threading.Event()
+        self._cell_ended.set()
+        self._shell = kernel.shell() if current_platform() != "colab" else None
+        self._hooks = {"pre_run_cell": self.begin, "post_run_cell": self._end} if self._shell else {}
+        for event, hook in self._hooks.items():
+            self._shell.events.register(event, hook)
+
+    @property
+    def active(self) -> bool:
+        return not self._cell_ended.is_set()
+
+    def begin(self, *_: object) -> None:
+        self._end()
+        if self._hooks and self._clock.running:
+            self._cell_ended = threading.Event()
+            threading.Thread(target=self._run, args=[self._cell_ended], name="nbkit-clock", daemon=True).start()
+
+    def _end(self, *_: object) -> None:
+        self._cell_ended.set()
+
+    def _run(self, cell_ended: threading.Event) -> None:
+        while not cell_ended.wait(PERIOD) and self._clock.running:
+            self._clock.tick()  # winding it again also holds the page's own tick back
+
+    def close(self) -> None:
+        self._end()
+        while self._hooks:
+            self._shell.events.unregister(*self._hooks.popitem())

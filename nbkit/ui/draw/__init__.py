@@ -1,0 +1,1 @@
+"""Pure functions from snapshots to HTML. Text from users, data, logs and names passes through `markup.text`."""

@@ -1,0 +1,181 @@
+"""The stylesheet. Text takes the page's colour and all else is a tint or a mid-tone, so that it suits any theme."""
+
+COLOURS = {
+    "blue": "#3f83e8",
+    "teal": "#1aa694",
+    "violet": "#9a6fe0",
+    "amber": "#e0921b",
+    "red": "#e5534b",
+    "pink": "#d96aa7",
+    "olive": "#8fa832",
+    "pale": "#3f83e850",
+    "grey": "#8b8f97a0",
+}
+
+_PALETTE = "".join(f".nbk i.nbk-{name}{{background:{colour}}}" for name, colour in COLOURS.items())
+_VARIABLES = "".join(f"--nbk-{name}:{colour};" for name, colour in COLOURS.items())
+
+# Rules start with `.nbk.nbk` where they must outweigh the notebook's own rules for tables, code and widgets.
+_DRAWINGS = """
+.nbk.nbk { --nbk-line: #8b8f9745; --nbk-tint: #8b8f971a; --nbk-mono: ui-monospace, Menlo, Consolas, monospace;
+  --nbk-ink: var(--colab-primary-text-color, var(--jp-content-font-color1, currentColor));
+  box-sizing: border-box; width: 100%; max-width: 800px; margin: 0; padding: 16px 18px; overflow: visible;
+  border: 1px solid var(--nbk-line); border-radius: 10px; color: var(--nbk-ink); container-type: inline-size;
+  font: 13px/1.45 system-ui, -apple-system, "Segoe UI", Roboto, "Liberation Sans", sans-serif;
+  font-variant-numeric: tabular-nums; text-align: left; overflow-wrap: anywhere; }
+.nbk b { font-weight: 600; }
+.nbk-muted, .nbk-caption, .nbk.nbk .nbk-facts th { color: color-mix(in srgb, var(--nbk-ink) 68%, transparent); }
+.nbk.nbk code { font: 12px var(--nbk-mono); background: var(--nbk-tint); color: inherit; padding: 1px 4px;
+  border-radius: 4px; }
+.nbk-title, .nbk-heading, .nbk-caption { display: flex; justify-content: space-between; align-items: baseline; gap: 12px; }
+.nbk-title > b { font-size: 15px; }
+.nbk-heading > :last-child { flex: none; }
+.nbk-aside { font-size: 12px; }
+.nbk-chip { flex: none; padding: 2px 10px; border-radius: 11px; font-size: 12px; --tone: #8b8f97;
+  background: color-mix(in srgb, var(--tone) 18%, transparent); }
+.nbk-chip::before { content: ""; display: inline-block; width: 7px; height: 7px; margin: 0 6px 1px 0;
+  border-radius: 50%; background: var(--tone); }
+.nbk .nbk-running { --tone: var(--nbk-blue); }
+.nbk .nbk-finished { --tone: var(--nbk-teal); }
+.nbk .nbk-stopping, .nbk .nbk-stopped, .nbk .nbk-warning { --tone: var(--nbk-amber); }
+.nbk .nbk-failed, .nbk .nbk-error { --tone: var(--nbk-red); }
+.nbk-notice { margin-top: 8px; padding: 6px 10px; border-left: 3px solid var(--tone); border-radius: 0 6px 6px 0;
+  background: color-mix(in srgb, var(--tone) 12%, transparent); white-space: pre-wrap; }
+.nbk-notice.nbk-info { --tone: #8b8f97; padding: 0 10px; margin-top: 6px; background: none; font-size: 12px;
+  border-color: var(--nbk-line); }
+.nbk-progress { margin-top: 12px; }
+.nbk-progress .nbk-bar { height: 5px; }
+.nbk-figures { display: flex; flex-wrap: wrap; justify-content: space-between; gap: 6px 16px; margin-top: 10px; }
+.nbk-figures span { display: block; font-size: 12px; }
+.nbk-figures b { font-size: 15px; font-weight: 500; }
+.nbk-bar { position: relative; height: 10px; margin-top: 5px; border-radius: 3px; background: #8b8f9728; }
+.nbk-bar > span { display: flex; height: 100%; border-radius: 3px; overflow: hidden; }
+.nbk-bar i { flex: none; }
+.nbk-bar u { position: absolute; top: -3px; bottom: -3px; margin-left: -1px; }
+.nbk .nbk-peak { border-left: 2px solid var(--nbk-ink); }
+.nbk .nbk-planned { border-left: 2px solid var(--nbk-amber); }
+.nbk .nbk-limit { border-left: 2px solid var(--nbk-red); }
+.nbk-legend { display: flex; flex-wrap: wrap; gap: 0 12px; font-size: 11.5px; white-space: nowrap; }
+.nbk-legend i { display: inline-block; width: 8px; height: 8px; margin-right: 4px; border-radius: 2px; }
+.nbk-legend i:is(.nbk-peak, .nbk-planned, .nbk-limit) { width: 0; height: 10px; margin-bottom: -1px; border-radius: 0; }
+.nbk-legend i.nbk-round { border-radius: 50%; }
+.nbk-bar + .nbk-legend { margin-top: 6px; }
+.nbk-memory, .nbk-charts { margin-top: 14px; padding-top: 12px; border-top: 1px solid var(--nbk-line); }
+.nbk-device { display: grid; grid-template-columns: minmax(0, 1fr) 184px; gap: 2px 20px; }
+.nbk-device:not(:first-child) { margin-top: 10px; }
+.nbk-device > .nbk-legend { grid-column: 1 / -1; }
+.nbk-pair { display: grid; grid-template-columns: repeat(2, minmax(0, 1fr)); gap: 20px; }
+.nbk-timeline { display: flex; flex-direction: column-reverse; justify-content: flex-end; }
+.nbk.nbk .nbk-timeline svg { display: block; width: 100%; height: 22px; background: var(--nbk-tint); border-radius: 3px; }
+.nbk-timeline polygon { fill: var(--nbk-blue); opacity: .2; }
+.nbk-timeline polyline { fill: none; stroke: var(--nbk-blue); stroke-width: 1.3; vector-effect: non-scaling-stroke; }
+.nbk-caption { font-size: 10.5px; line-height: 14px; min-height: 14px; gap: 4px; white-space: nowrap; }
+.nbk-charts { display: grid; grid-template-columns: repeat(2, minmax(0, 1fr)); gap: 10px 20px; }
+.nbk-chart .nbk-heading { flex-wrap: wrap; gap: 0 8px; }
+.nbk.nbk .nbk-chart :is(svg, img) { display: block; width: 100%; height: auto; margin: 4px 0 0; background: none; }
+.nbk-axis { opacity: .68; }
+.nbk.nbk table { margin: 10px 0 0; border: 0; border-collapse: collapse; table-layout: auto; font-size: inherit;
+  color: inherit; }
+.nbk.nbk.nbk :is(tr, th, td) { padding: 2px 20px 2px 0; border: 0; background: none; max-width: none;
+  text-align: left; vertical-align: top; font-weight: 400; line-height: 1.45; }
+.nbk.nbk .nbk-facts th { white-space: nowrap; }
+.nbk-folds { margin-top: 12px; }
+.nbk-folds > .nbk-fold { border-top: 1px solid var(--nbk-line); }
+.nbk-folds > .nbk-fold[open] { padding-bottom: 12px; }
+.nbk-fold > summary { display: block; padding: 7px 0; cursor: pointer; user-select: none; white-space: nowrap;
+  overflow: hidden; text-overflow: ellipsis; }
+.nbk-fold > summary::-webkit-details-marker { display: none; }
+.nbk-fold > summary::before { content: ""; display: inline-block; width: 5px; height: 5px; margin: 0 10px 2px 2px;
+  border: solid currentColor; border-width: 0 1.5px 1.5px 0; transform: rotate(-45deg); opacity: .6; }
+.nbk-fold[open] > summary::before { transform: rotate(45deg); }
+.nbk-fold > summary > span { margin-left: 6px; font-size: 12px; }
+.nbk.nbk.nbk .nbk-lines { margin: 0; padding: 8px 10px; border-radius: 6px; background: var(--nbk-tint);
+  color: inherit; font: 12px/1.5 var(--nbk-mono); white-space: pre-wrap; }
+.nbk-scroll, .nbk-log > .widget-html-content { display: flex; flex-direction: column-reverse; max-height: 240px;
+  overflow: auto; }
+.nbk-scroll > *, .nbk-log > .widget-html-content > * { flex: none; }
+.nbk-part { margin-top: 12px; }
+.nbk-part > .nbk-heading { margin-bottom: 4px; font-size: 12px; }
+.nbk.nbk.nbk .nbk-part .nbk-lines { max-height: 220px; overflow: auto; }
+.nbk-histogram { display: flex; align-items: flex-end; gap: 2px; font-size: 10.5px; line-height: 16px; }
+.nbk-histogram > div { flex: 1 1 0; min-width: 0; }
+.nbk-histogram i { display: block; border-radius: 2px 2px 0 0; }
+.nbk-histogram span { display: block; height: 16px; white-space: nowrap; text-align: center; opacity: .68; }
+.nbk-histogram span:last-child { text-align: left; border-top: 1px solid var(--nbk-line); }
+.nbk-footer { padding-top: 8px; border-top: 1px solid var(--nbk-line); }
+.nbk.nbk mark { color: inherit; background: #1aa69438; border-radius: 2px; }
+@container (max-width: 520px) { .nbk-charts, .nbk-device { grid-template-columns: minmax(0, 1fr); } }
+"""
+
+_WIDGETS = """
+.nbk.nbk .jupyter-widgets { margin: 0; overflow: visible; flex-shrink: 0; color: inherit; }
+.nbk.nbk :is(.widget-html, .widget-html-content) { min-width: 0; font: inherit; color: inherit; }
+.nbk.nbk.nbk .nbk-hidden, .nbk.nbk-hidden { display: none; }
+.nbk.nbk .nbk-section { border-top: 1px solid var(--nbk-line); }
+.nbk.nbk .nbk-folds { margin-top: 12px; }
+.nbk.nbk .nbk-section > .nbk-body { padding-bottom: 12px; }
+.nbk.nbk .nbk-section:not(:has(> .nbk-handle details[open])) > .nbk-body { display: none; }
+.nbk-section { position: relative; }
+.nbk.nbk .nbk-remark { position: absolute; top: 8px; right: 0; max-width: 70%; font-size: 12px; pointer-events: none; }
+.nbk-remark > .widget-html-content { overflow: hidden; white-space: nowrap; text-overflow: ellipsis; }
+.nbk.nbk .nbk-row { align-items: center; gap: 8px; }
+.nbk.nbk .nbk-row > .nbk-grow { flex: 1 1 0; width: auto; min-width: 0; }
+.nbk.nbk .nbk-top { align-items: flex-start; }
+.nbk.nbk.nbk .nbk-top button { height: 24px; }
+.nbk.nbk.nbk button { width: auto; height: 30px; margin: 0; padding: 0 14px; border: 1px solid var(--nbk-line);
+  border-radius: 6px; background: none; color: inherit; box-shadow: none; font: inherit; outline-offset: 1px; }
+.nbk.nbk.nbk button:hover:enabled { background: var(--nbk-tint); }
+.nbk.nbk.nbk button:focus:not(:focus-visible) { outline: none; }
+.nbk.nbk.nbk button.nbk-primary, .nbk.nbk.nbk button.nbk-primary:hover:enabled { padding: 0 26px;
+  border-color: transparent; background: #2a6fdb; color: #fff; font-weight: 600; }
+.nbk.nbk.nbk button.nbk-refresh { padding: 0 8px; border-color: transparent; font-size: 12px; opacity: .7; }
+.nbk-clock { position: absolute; animation: nbk-clock 20s steps(1) infinite; }
+@keyframes nbk-clock { to { visibility: hidden; } }
+"""
+
+_FORM = """
+.nbk.nbk .nbk-fields { --label: 132px; }
+.nbk.nbk .nbk-first { margin-top: 14px; }
+.nbk.nbk .nbk-control { width: 100%; height: auto; align-items: flex-start; }
+.nbk.nbk .nbk-control > label { flex: none; width: var(--label); margin: 0; color: inherit; font: inherit;
+  line-height: 30px; height: 30px; text-align: left; }
+.nbk.nbk.nbk :is(input[type=text], select, textarea) { box-sizing: border-box; height: 30px; min-width: 0;
+  padding: 0 9px; border: 1px solid var(--nbk-line); border-radius: 6px; background-color: transparent;
+  color: inherit; font: inherit; }
+.nbk.nbk.nbk select { padding-right: 24px; text-overflow: ellipsis; }
+.nbk.nbk.nbk option { background: var(--colab-primary-surface-color, var(--jp-layout-color1, Canvas)); }
+.nbk.nbk.nbk textarea { height: 58px; padding: 6px 9px; font: 12px/1.5 var(--nbk-mono); resize: vertical; }
+.nbk.nbk.nbk :is(input[type=text], select, textarea):focus { border-color: var(--nbk-blue); outline: none; }
+.nbk.nbk.nbk ::placeholder { color: inherit; opacity: .5; }
+.nbk.nbk.nbk .nbk-wrong :is(input, select, textarea), .nbk.nbk.nbk .nbk-wrong :is(input, select, textarea):focus {
+  border-color: var(--nbk-red); }
+.nbk.nbk .widget-checkbox > label.widget-label { display: none !important; }
+.nbk.nbk .widget-checkbox > label:last-child { display: flex; flex-direction: row-reverse; justify-content: flex-end;
+  align-items: center; width: auto; }
+.nbk.nbk .widget-checkbox > label > span { width: var(--label); }
+.nbk.nbk .widget-checkbox input { margin: 0; accent-color: #2a6fdb; }
+.nbk.nbk .widget-toggle-buttons > div { display: flex; flex-wrap: wrap; gap: 6px; }
+.nbk.nbk.nbk button.mod-active, .nbk.nbk.nbk button.mod-active:hover:enabled { border-color: var(--nbk-blue);
+  background: #3f83e826; }
+.nbk.nbk .widget-toggle-button i { display: none; }
+.nbk.nbk .nbk-found { width: 150px; height: 30px; }
+.nbk.nbk .nbk-help { margin: 3px 0 10px var(--label); font-size: 12px; }
+.nbk-problem { color: color-mix(in srgb, var(--nbk-red) 80%, var(--nbk-ink)); }
+.nbk.nbk .nbk-grid { display: grid; grid-template-columns: minmax(0, 1fr) minmax(0, 1fr); gap: 6px 14px;
+  align-items: center; }
+.nbk.nbk .nbk-grid > .nbk-help { margin: 0; line-height: 1.3; }
+.nbk.nbk .nbk-grid > .nbk-wide { grid-column: 1 / -1; }
+.nbk.nbk .nbk-go { margin: 4px 0 4px 132px; gap: 12px; }
+.nbk.nbk .nbk-indented { margin-left: var(--label); }
+.nbk.nbk .nbk-menus { padding-top: 10px; border-top: 1px dashed var(--nbk-line); }
+.nbk-code .nbk-lines { user-select: all; }
+"""
+
+
+def _sheet(*rules: str) -> str:
+    return f"<style>{' '.join(' '.join(rules).split())}</style>"
+
+
+STATIC = _sheet(f".nbk{{{_VARIABLES}}}", _PALETTE, _DRAWINGS)
+PANEL = STATIC + _sheet(_WIDGETS)
+FORM = PANEL + _sheet(_FORM)

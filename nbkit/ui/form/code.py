@@ -1,0 +1,23 @@
+"""A config as the cell that runs it."""
+
+import os
+
+from nbkit.config import Config
+from nbkit.hardware.secrets import redact
+from nbkit.ui.form.values import default
+
+
+def as_code(config: Config) -> str:
+    """Only what differs from the defaults. `repr` keeps any text a string, whatever it holds."""
+    lines = ["import nbkit", "", "run = nbkit.train("]
+    for name, value in config:
+        if name == "data" and not isinstance(value, str | os.PathLike):
+            lines.append(f"    data=data,  # your {type(value).__name__}")
+        elif value != default(name):
+            lines.append(f"    {name}={_literal(value)},")
+    return redact("\n".join([*lines, ")"]))
+
+
+def _literal(value: object) -> str:
+    source = repr(value)
+    return f'"{source[1:-1]}"' if isinstance(value, str) and not {'"', "'"} & set(value) else source

@@ -1,0 +1,159 @@
+"""Every field of `Config`, laid out and kept valid."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import ipywidgets
+
+import nbkit
+from nbkit.config import Config, methods_using, section_of
+from nbkit.errors import ConfigError
+from nbkit.ui.draw.markup import muted, text
+from nbkit.ui.form import presets, values
+from nbkit.ui.form.columns import ColumnChooser
+from nbkit.ui.form.discovery import discover
+from nbkit.ui.form.fields import Field, picker
+from nbkit.ui.kit import Kit, Section, Widget
+from nbkit.ui.words import counted
+
+_FIRST = {"model": "Model", "data": "Data", "method": "Method"}
+_DEMO = Path(nbkit.__file__).with_name("demo.jsonl")
+_STAND_INS = {"model": "?", "data": "?"}  # so that the other fields are checked before these two are filled in
+
+
+class Editor:
+    """`config` is None while there are `problems`. `changed` is called after each change to either."""
+
+    def __init__(self, kit: Kit, changed: Callable[[], None]) -> None:
+        self._changed = changed
+        self._quiet = False
+        self._insisting = False  # an empty form is not wrong until somebody tries to use it
+        self.config: Config | None = None
+        self.problems: dict[str, str] = {}
+        self.fields = {name: Field(kit, name, self._edited, _FIRST.get(name)) for name in Config.model_fields}
+        self.preset = kit.make(
+            ipywidgets.ToggleButtons, "control presets", description="Preset", options=list(presets.PRESETS)
+        )
+        self.preset.observe(self._preset_chosen, "value")
+        self._preset_help = kit.html(classes="help")
+        self.first = kit.column(self._first_view(kit), "fields first")
+        self.columns = ColumnChooser(kit, self.fields)
+        self.sections: dict[str, Section] = {}
+        for title in dict.fromkeys(map(section_of, self.fields)):
+            rows = [widget for field in self._members(title) for widget in (field.control, field.help)]
+            if title == section_of("columns"):
+                rows.append(self.columns.widget)
+            self.sections[title] = Section(kit, title, kit.make(ipywidgets.Box, "fields grid", children=rows))
+
+    def _first_view(self, kit: Kit) -> list[Widget]:
+        found = discover()
+        model, data, method = (self.fields[name] for name in _FIRST)
+        models = [(path, path) for path in found.models + found.adapters]
+        files = [(path, path) for path in found.data]
+        return [
+            picker(kit, model, [*models, (f"{presets.TRIAL_MODEL} (small, from the Hub)", presets.TRIAL_MODEL)]),
+            model.help,
+            picker(kit, data, [*files, ("nbkit's demo pairs", str(_DEMO))]),
+            data.help,
+            method.control,
+            method.help,
+            self.preset,
+            self._preset_help,
+        ]
+
+    def _members(self, title: str) -> list[Field]:
+        return [field for name, field in self.fields.items() if section_of(name) == title and name not in _FIRST]
+
+    def fill(self, given: Mapping[str, Any]) -> None:
+        """Set several fields as one change."""
+        self._quiet = True
+        try:
+            for name, value in given.items():
+                self.fields[name].value = value
+        finally:
+            self._quiet = False
+        self._edited()
+
+    def require(self) -> Config:
+        """The config, or else a ConfigError after every problem has been brought into view."""
+        if self.config is None:
+            self._insisting = True
+            self.flag(self.problems, unfold=True)
+            raise self.error()
+        return self.config
+
+    def error(self) -> ConfigError:
+        return ConfigError("\n".join(f"`{name}` {problem}" for name, problem in self.problems.items()), self.problems)
+
+    def flag(self, problems: Mapping[str, str], unfold: bool = False) -> None:
+        for name, field in self.fields.items():
+            field.flag(problems.get(name))
+        for title, section in self.sections.items():
+            wrong = sum(field.name in problems for field in self._members(title))
+            if wrong:
+                section.remark.value = f'<span class="nbk-problem">{counted(wrong, "value")} to correct</span>'
+            else:
+                section.remark.value = f'<span class="nbk-muted">{text(self._changes(title))}</span>'
+            if wrong and unfold:
+                section.open()
+
+    def _changes(self, title: str) -> str:
+        """What a folded section hides that is not the default."""
+        changes = []
+        for field in self._members(title):
+            value = getattr(self._draft, field.name)
+            if value != values.default(field.name):
+                brief = values.shape_of(field.name) in ("line", "choice") and len(values.to_text(value)) <= 20
+                changes.append(f"{field.name} {values.to_text(value)}" if brief else field.name)
+        return " · ".join(changes)
+
+    def _edited(self) -> None:
+        if self._quiet:
+            return
+        method = self.fields["method"].value
+        given, self.problems = {}, {}
+        for name, field in self.fields.items():
+            applies = method in (methods_using(name) or [method])
+            field.show(applies)
+            try:
+                if applies and (value := field.value) is not None:
+                    given[name] = value
+            except ValueError as error:
+                self.problems[name] = str(error)
+        self._draft = self._validated(given)
+        missing = [name for name in _STAND_INS if name not in given and name not in self.problems]
+        wrong = dict(self.problems)
+        self.problems = {name: f"is required. {Config.model_fields[name].description}" for name in missing} | wrong
+        self.config = None if self.problems else self._draft
+        self.flag(self.problems if self._insisting else wrong)
+        self._show_preset()
+        self.columns.follow()
+        self._changed()
+
+    def _validated(self, given: dict[str, Any]) -> Config:
+        """The config without its wrong fields, which are added to `problems`. One round can hide the next."""
+        while True:
+            try:
+                return Config(**_STAND_INS | {k: v for k, v in given.items() if k not in self.problems})
+            except ConfigError as error:
+                if error.fields.keys() <= self.problems.keys() | (Config.model_fields.keys() - given.keys()):
+                    self.problems = error.fields | self.problems
+                    return Config(**_STAND_INS)
+                self.problems = error.fields | self.problems
+
+    def _show_preset(self) -> None:
+        title = presets.matching(dict(self._draft))
+        self._quiet = True
+        self.preset.value = title
+        self._quiet = False
+        self._preset_help.value = muted(presets.PRESETS[title].about if title else "Your own settings.")
+
+    def _preset_chosen(self, change: Any) -> None:
+        if self._quiet or change.new is None:
+            return
+        given = presets.values_of(change.new)
+        if change.new == "Quick trial":  # one click is enough to try nbkit out
+            samples = {"model": presets.TRIAL_MODEL, "data": str(_DEMO)}
+            given |= {name: value for name, value in samples.items() if "required" in self.problems.get(name, "")}
+        self.fill(given)

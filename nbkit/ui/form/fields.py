@@ -1,0 +1,101 @@
+"""One setting on screen: its control, and a line that gives its help or what is wrong with it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import ipywidgets
+
+from nbkit.config import Config
+from nbkit.hardware.secrets import redact
+from nbkit.ui.draw.markup import muted, prose
+from nbkit.ui.form import values
+from nbkit.ui.kit import Kit, Widget, mark, show
+from nbkit.ui.words import METHOD_NAMES, plain
+
+_BOXES = {"line": ipywidgets.Text, "paragraph": ipywidgets.Textarea, "mapping": ipywidgets.Textarea}
+_EXAMPLES = {"trainer_args": "lr_scheduler_type: cosine", "columns": "prompt: question"}
+_SECRET = "held a secret, which was removed because notebooks can save their widgets. Set HF_TOKEN instead."
+
+
+class Field:
+    def __init__(self, kit: Kit, name: str, changed: Callable[[], None], label: str | None = None) -> None:
+        self.name = name
+        self._changed = changed
+        self._is_box = values.shape_of(name) in _BOXES
+        self._given: tuple[str, Any] | None = None  # text that stands for a value exactly, until it is edited
+        self._held_secret = False
+        self.control = _control(kit, name, label or name)
+        self.help = kit.html(classes="help")
+        self.control.observe(self._edited, "value")
+        self.flag(None)
+
+    @property
+    def value(self) -> Any:
+        """Raises ValueError if the text cannot be read."""
+        if not self._is_box:
+            return self.control.value
+        if self._held_secret:
+            raise ValueError(_SECRET)
+        if self._given and self._given[0] == self.control.value:
+            return self._given[1]
+        return values.from_text(self.name, self.control.value)
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        if not self._is_box:
+            self.control.value = value
+            return
+        in_memory = self.name == "data" and not isinstance(value, str | None)
+        text = "" if in_memory or value == values.default(self.name) else plain(values.to_text(value))
+        self._given, self._held_secret = (text, value), False
+        self.control.placeholder = f"Your {type(value).__name__}, held in memory" if in_memory else _hint(self.name)
+        self.control.value = text
+
+    def _edited(self, change: Any) -> None:
+        if self._is_box and (safe := redact(change.new)) != change.new:
+            self.control.value = safe
+            self._held_secret = True
+        else:
+            self._held_secret = self._held_secret and "[hidden]" in change.new
+        self._changed()
+
+    def flag(self, problem: str | None) -> None:
+        mark(self.control, "wrong", problem is not None)
+        if problem is None:
+            self.help.value = muted(Config.model_fields[self.name].description or "")
+        else:
+            self.help.value = f'<span class="nbk-problem" role="alert">{prose(f"`{self.name}` {problem}")}</span>'
+
+    def show(self, shown: bool) -> None:
+        show(self.control, shown)
+        show(self.help, shown)
+
+
+def _hint(name: str) -> str:
+    return _EXAMPLES.get(name) or values.to_text(values.default(name))
+
+
+def _control(kit: Kit, name: str, label: str) -> Widget:
+    shape, classes = values.shape_of(name), f"control grow field-{name}"
+    if shape in _BOXES:
+        return kit.make(_BOXES[shape], classes, description=label, placeholder=_hint(name))
+    common = {"description": label, "value": values.default(name)}
+    if shape == "flag":
+        return kit.make(ipywidgets.Checkbox, classes, indent=False, **common)
+    if name == "method":
+        options = [(METHOD_NAMES.get(method, method), method) for method in values.choices(name)]
+        return kit.make(ipywidgets.ToggleButtons, classes, options=options, **common)
+    return kit.make(ipywidgets.Dropdown, classes, options=values.choices(name), **common)
+
+
+def picker(kit: Kit, field: Field, offers: list[tuple[str, str]]) -> Widget:
+    """The field's box, with a menu beside it that fills it in. Each offer is a label and a value."""
+    menu = kit.make(ipywidgets.Dropdown, f"found found-{field.name}", options=[("Choose…", ""), *offers])
+
+    def chosen(change: Any) -> None:
+        if change.new:
+            field.value = change.new
+            menu.value = ""
+
+    menu.observe(chosen, "value")
+    return kit.row([field.control, menu])

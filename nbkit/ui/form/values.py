@@ -1,0 +1,78 @@
+"""A field's value as the text in its box, and back. `Config` does the validating."""
+
+import contextlib
+import re
+from typing import Any, Literal, get_args, get_origin
+
+import yaml
+
+from nbkit.config import Config
+
+Shape = Literal["flag", "choice", "mapping", "paragraph", "line"]
+
+_NUMERIC_TEXT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
+_FLAGS = re.compile(r"(true|True|false|False)$")
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads `1e-8` as a number and `no` as text, as trainer settings need, where YAML 1.1 does the opposite."""
+
+
+_Loader.yaml_implicit_resolvers = {
+    first: [(tag, _FLAGS if tag.endswith(":bool") else pattern) for tag, pattern in rules if "timestamp" not in tag]
+    for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", _NUMERIC_TEXT, list("-+.0123456789"))
+
+
+def shape_of(name: str) -> Shape:
+    annotation = Config.model_fields[name].annotation
+    if annotation is bool:
+        return "flag"
+    if get_origin(annotation) is Literal:
+        return "choice"
+    if any(get_origin(option) is dict for option in (annotation, *get_args(annotation))):
+        return "mapping"
+    return "paragraph" if name == "chat_template" else "line"
+
+
+def choices(name: str) -> tuple[Any, ...]:
+    return get_args(Config.model_fields[name].annotation)
+
+
+def default(name: str) -> Any:
+    """None for a field that is required."""
+    field = Config.model_fields[name]
+    return None if field.is_required() else field.default
+
+
+def to_text(value: Any) -> str:
+    if value is None or value == {}:
+        return ""
+    if isinstance(value, dict):
+        return yaml.safe_dump(value, sort_keys=False, allow_unicode=True).rstrip("\n")
+    if isinstance(value, list):
+        return ", ".join(value)
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
+def from_text(name: str, text: str) -> Any:
+    """An empty box means the default. Raises ValueError with the rest of a sentence that starts with the field."""
+    if not text.strip():
+        return default(name)
+    if shape_of(name) == "mapping":
+        return _mapping(text)
+    if name == "time_budget":  # it takes text too, so nothing else would make "3600" a number
+        with contextlib.suppress(ValueError):
+            return float(text)
+    return text if shape_of(name) == "paragraph" else text.strip()
+
+
+def _mapping(text: str) -> dict[Any, Any]:
+    try:
+        value = yaml.load(text, _Loader)
+    except (yaml.YAMLError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise ValueError("should hold one `name: value` a line.")
+    return value

@@ -1,0 +1,63 @@
+"""What kind of session this is, and which cell is running."""
+
+import os
+import sys
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+from nbkit.hardware.platforms import is_batch
+
+
+def shell() -> Any:
+    """The IPython shell if this process is a notebook's kernel, else None."""
+    found = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return found if hasattr(found, "kernel") else None
+
+
+def _request() -> dict[str, Any]:
+    """The message that the kernel is answering."""
+    return getattr(shell(), "parent_header", None) or {}
+
+
+def shows_widgets() -> bool:
+    """Whether somebody is at a page. nbconvert and papermill say that nobody is by refusing input."""
+    attended = _request().get("content", {}).get("allow_stdin", True)
+    return shell() is not None and attended and not is_batch() and not os.environ.get("NBKIT_PLAIN")
+
+
+class _Origin(NamedTuple):
+    cell: str | None
+    execution: str | None
+
+
+def _origin() -> _Origin:
+    request = _request()
+    metadata = request.get("metadata", {})
+    cell = metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")
+    return _Origin(cell, request.get("header", {}).get("msg_id"))
+
+
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
+Shown = TypeVar("Shown", bound=Closable)
+
+
+class Shelf(Generic[Shown]):
+    """Closes what a cell made the last time it ran. Nothing tells a kernel that an output was cleared."""
+
+    def __init__(self, room: int) -> None:
+        self._room = room  # for pages that do not name their cells, and for cells that were deleted
+        self._items: dict[Shown, _Origin] = {}
+
+    def add(self, item: Shown) -> list[Shown]:
+        """Keep `item`, and return those from earlier runs of this cell, which it replaces."""
+        now = _origin()
+        self._items.pop(item, None)
+        replaced = [old for old, then in self._items.items() if now.cell and then.cell == now.cell and then != now]
+        kept = [old for old in self._items if old not in replaced]
+        for old in replaced + kept[: max(0, len(kept) + 1 - self._room)]:
+            del self._items[old]
+            old.close()
+        self._items[item] = now
+        return replaced

@@ -1,0 +1,82 @@
+"""The memory panel alone."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from IPython.display import display
+
+from nbkit.ui import kernel
+from nbkit.ui.clock import Clock, StandIn
+from nbkit.ui.draw import markup, style
+from nbkit.ui.draw.memory import memory, warnings
+from nbkit.ui.kit import Kit, Widget
+from nbkit.ui.machine import Machine, Sampler
+from nbkit.ui.words import plain, share, size
+
+_SHELF: "kernel.Shelf[Monitor]" = kernel.Shelf(room=3)
+_TICKS = 1800  # about half an hour, after which a forgotten monitor stops talking to the kernel
+
+
+class Monitor:
+    """Live readings of the GPUs, RAM and disk. Where widgets cannot be shown, it prints one reading."""
+
+    def __init__(self) -> None:
+        self.widget: Widget = None
+
+    def _open(self) -> None:
+        self._kit = kit = Kit()
+        self._sampler = Sampler(Path.cwd())
+        self._readings = kit.html()
+        self._clock = Clock(kit, self._refresh)
+        self._stand_in = StandIn(self._clock)
+        self._toggle = kit.button("Pause", lambda: self._set_running(not self._clock.running))
+        title = kit.html(markup.block("title", "<b>Memory</b>"), "grow")
+        self.widget = kit.card(style.PANEL, [kit.row([title, self._clock.widget, self._toggle]), self._readings])
+        self._set_running(True)
+
+    def _set_running(self, running: bool) -> None:
+        self._ticks_left = _TICKS
+        self._toggle.description = "Pause" if running else "Resume"
+        if running:
+            self._clock.start()
+            self._clock.tick()
+        else:
+            self._clock.stop()
+
+    def _refresh(self) -> None:
+        self._readings.value = memory(self._sampler.sample({}))
+        self._ticks_left = _TICKS if self._stand_in.active else self._ticks_left - 1
+        if not self._ticks_left:
+            self._set_running(False)
+
+    def close(self) -> None:
+        if self.widget is not None:
+            with self._clock.lock:
+                self._clock.stop()
+                self._stand_in.close()
+                self._sampler.close()
+                self._kit.close()
+                self.widget = None
+
+    def _ipython_display_(self, **_: Any) -> None:
+        if not kernel.shows_widgets():
+            print(self)
+            return
+        _SHELF.add(self)
+        if self.widget is None:
+            self._open()
+        self._stand_in.begin()
+        display(self.widget)
+
+    def __repr__(self) -> str:
+        with closing(Sampler(Path.cwd())) as sampler:
+            return _as_text(sampler.sample({}))
+
+
+def _as_text(machine: Machine) -> str:
+    host = machine.host
+    lines = [f"{gpu.label} ({gpu.name or 'no reading'}): {share(gpu.used, gpu.total)}" for gpu in machine.devices]
+    lines = lines or ["No GPU is visible" if machine.has_driver else "No NVIDIA driver found"]
+    lines += [f"Host RAM: {share(host.ram_used, host.ram_total)}", f"Disk: {size(host.disk_free)} free"]
+    return plain("\n".join(lines + [f"Warning: {message}" for message in warnings(machine)]))

@@ -1,0 +1,69 @@
+"""Everything that a run folder has to tell, kept up to date for the panel and the summary."""
+
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from nbkit.data.report import DataReport
+from nbkit.errors import NbkitError
+from nbkit.runs.job import Job
+from nbkit.ui.draw.markup import fold
+from nbkit.ui.draw.report import report, report_remark
+from nbkit.ui.draw.summary import summary
+from nbkit.ui.logs import RankLogs
+from nbkit.ui.series import Series
+from nbkit.ui.snapshot import Follower, Snapshot
+from nbkit.ui.summary import summary_text
+
+_LOG_LINES, _LOG_COLUMNS, _LOG_BACKLOG = 200, 400, 32_000
+
+Content = TypeVar("Content")
+
+
+class Document(Generic[Content]):
+    """A file that appears during a run and seldom changes. It is loaded again only when it has."""
+
+    def __init__(self, path: Path, load: Callable[[Path], Content]) -> None:
+        self._path = path
+        self._load = load
+        self._written: int | None = None
+        self._content: Content | None = None
+
+    def get(self) -> Content | None:
+        try:
+            written = self._path.stat().st_mtime_ns
+            if written != self._written:
+                self._content, self._written = self._load(self._path), written
+        except (OSError, ValueError, KeyError, TypeError, NbkitError):  # absent, or from another release
+            self._content = self._written = None
+        return self._content
+
+
+class Story:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.snapshot = Follower(job).snapshot
+        self.report = Document(job.folder.data / "report.json", DataReport.load)
+        self.series = Series()
+        self._logs = RankLogs(job.folder, _LOG_BACKLOG)
+        self._lines: deque[str] = deque(maxlen=_LOG_LINES)
+
+    def log(self) -> list[str]:
+        """The last lines. A launch has none here, since its ranks' output goes to the cell."""
+        if self.job.kind == "launch":
+            return []
+        self._lines.extend(map(_shortened, self._logs.read()))
+        return [*self._lines, *map(_shortened, self._logs.unfinished())]
+
+    def summary(self, run: Snapshot) -> dict[str, str]:
+        """A notebook output, by media type."""
+        folds = []
+        if data := self.report.get():
+            folds.append(fold("Data", report(data), report_remark(data)))
+        html = summary(run, self.series.update(self.job.progress), folds, self.log()[-50:])
+        return {"text/html": html, "text/plain": summary_text(run)}
+
+
+def _shortened(line: str) -> str:
+    return line if len(line) <= _LOG_COLUMNS else f"{line[:_LOG_COLUMNS]}…"
