@@ -42,7 +42,7 @@ class Config(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
 
     model: str = _field("Model", "A Hub id or a folder. An adapter's id or folder finds its base.", min_length=1)
-    adapter: str | None = _field("Model", "An adapter or an earlier run to continue. DPO's reference includes it.", None)
+    adapter: str | None = _field("Model", "An adapter or earlier run to continue. DPO's reference includes it.", None)
     trust_remote_code: bool = _field("Model", "Allow the model's repository to run its own Python code.", False)
     chat_template: str | None = _field("Model", "A Jinja template, or its file, in place of the tokenizer's.", None)
     eos_token: str | None = _field("Model", "The token that ends an answer, in place of the tokenizer's.", None)
@@ -89,7 +89,7 @@ class Config(pydantic.BaseModel):
     quantization: Literal["auto", "none", "4bit", "8bit"] = _field("Hardware", "How frozen weights are stored.", "auto")
     precision: Literal["auto", "fp16", "bf16", "fp32"] = _field(
         "Hardware", "auto is bf16 on cards that have it, fp16 on a T4, fp32 on a CPU.", "auto")
-    engine: Literal["auto", "packed", "trl"] = _field("Hardware", "auto is packed where that is exact, else trl.", "auto")
+    engine: Literal["auto", "packed", "trl"] = _field("Hardware", "auto is packed where it is exact, or trl.", "auto")
     token_budget: Auto | PositiveInt = _field("Hardware", "The most tokens that a GPU works on at once.", "auto")
     recompute: Literal["auto", "all", "offload"] | NonNegativeInt = _field(
         "Hardware", "How many layers recompute their activations. offload is all, with inputs kept in RAM.", "auto")
@@ -98,7 +98,7 @@ class Config(pydantic.BaseModel):
     output_dir: str | None = _field("Saving", "The run folder. By default, one under nbkit-runs.", None)
     save_steps: PositiveInt | None = _field("Saving", "Also save a checkpoint every so many steps.", None)
     save_minutes: PositiveFloat = _field("Saving", "Save a checkpoint every so many minutes.", 10.0)
-    time_budget: float | str | None = _field("Saving", "Save and stop within this time: seconds, or text like 11h.", None)
+    time_budget: float | str | None = _field("Saving", "Save and stop within this time, in seconds or as 11h.", None)
     mirror_repo: str | None = _field("Saving", "A private Hub repository that keeps a copy of each checkpoint.", None)
     # fmt: on
 

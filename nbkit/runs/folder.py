@@ -22,6 +22,7 @@ class RunFolder:
         self.config_file = self.path / "config.yaml"
         self.settings_file = self.path / "settings.json"
         self.plan_file = self.path / "plan.json"
+        self.base_file = self.path / "base.json"
         self.stop_file = self.path / "stop"
         self.source = self.path / "source"
         self.data = self.path / "data"
@@ -61,3 +62,10 @@ class RunFolder:
 
     def log_file(self, rank: int | None) -> Path:
         return self.logs / ("supervisor.log" if rank is None else f"rank-{rank}.log")
+
+    def stack_file(self, rank: int) -> Path:
+        return self.logs / f"rank-{rank}.stack"
+
+    def value_file(self, rank: int) -> Path:
+        """What a launched function returned."""
+        return self.path / f"value-{rank}.pickle"

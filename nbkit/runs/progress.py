@@ -33,6 +33,8 @@ class Rank:
     device: str  # "cpu" or the card's name
     uuid: str | None  # the card's, as NVML spells it
     phase: str = "starting"
+    idle: float = 0  # seconds since it last did anything
+    waiting: bool = False  # for the other ranks
     memory: deque[Memory] = field(default_factory=lambda: deque(maxlen=_MEMORY_HISTORY))
 
 
@@ -117,14 +119,16 @@ class Progress:
 
     def _on_phase(self, event: Event) -> None:
         if event["rank"] in self.ranks:
-            self.ranks[event["rank"]].phase = event["phase"]
+            self.ranks[event["rank"]].phase, self.ranks[event["rank"]].idle = event["phase"], 0
         if not event["rank"]:
             self.phase = event["phase"]
 
     def _on_memory(self, event: Event) -> None:
         if event["rank"] in self.ranks:
             reading: dict[str, Any] = {part.name: event.get(part.name) for part in fields(Memory)}
-            self.ranks[event["rank"]].memory.append(Memory(**reading))
+            rank = self.ranks[event["rank"]]
+            rank.memory.append(Memory(**reading))
+            rank.idle, rank.waiting = event.get("idle", 0), event.get("waiting", False)
 
     def _on_begin(self, event: Event) -> None:
         """Training starts after `step`. Later rows came from weights that no checkpoint kept."""

@@ -1,0 +1,68 @@
+"""The functions that users call."""
+
+import os
+import shutil
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from nbkit.config import Config, as_config
+from nbkit.errors import RunError
+from nbkit.following import follow
+from nbkit.run import Run
+from nbkit.runs import calls, starting
+from nbkit.runs.job import Job
+
+if TYPE_CHECKING:
+    from nbkit.ui.form import Form
+    from nbkit.ui.monitor import Monitor
+
+T = TypeVar("T")
+
+
+def train(config: Config | str | os.PathLike[str] | None = None, *, wait: bool = True, **fields: Any) -> Run:
+    """Train on every GPU. Takes a Config or its YAML file, Config's fields as keywords, or both.
+
+    By default it blocks and shows progress; interrupting the kernel then saves and stops. Calling it again with the
+    same settings resumes the run, or returns it if it has finished.
+    """
+    folder = starting.open_folder(as_config(config, **fields))
+    earlier = Job(folder)
+    status = earlier.poll()
+    if status in ("running", "finished"):
+        print(f"This run is already {status} in {folder.path}. For a new one, choose another `output_dir`.")
+    elif earlier.progress.checkpoint:
+        print(f"Resuming the unfinished run in {folder.path}.")
+    run = Run(starting.relaunch(folder).folder.path)
+    return run.watch() if wait else run
+
+
+def launch(fn: Callable[..., T], *args: Any, num_processes: int | None = None) -> list[T]:
+    """Call `fn(*args)` in one fresh process per GPU, and return what each returned, in rank order.
+
+    The processes are already joined in a `torch.distributed` group, and each has its own GPU as its current device.
+    """
+    job = calls.start_call(fn, args, num_processes)
+    try:
+        if follow(job):
+            raise KeyboardInterrupt
+    finally:
+        job.kill()
+    if job.poll() == "stopped":
+        raise RunError("The launch was stopped from outside before it returned.")
+    values = calls.values(job.folder)
+    shutil.rmtree(job.folder.path, ignore_errors=True)  # a failed launch keeps its logs
+    return values
+
+
+def form(config: Config | str | os.PathLike[str] | None = None) -> "Form":
+    """A form that sets a run up and starts it, filled in from `config` if one is given."""
+    from nbkit.ui.form import Form
+
+    return Form(config and as_config(config), start=lambda filled: train(filled, wait=False))
+
+
+def monitor() -> "Monitor":
+    """A live view of GPU memory, host memory and disk."""
+    from nbkit.ui.monitor import Monitor
+
+    return Monitor()

@@ -1,0 +1,96 @@
+"""The `nbkit` command. Each subcommand imports what it needs, so that `--help` is instant."""
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+
+import nbkit
+from nbkit.flags import add_config_flags, config_from, given_fields
+from nbkit.runs.starting import FREE_FIELDS
+
+Command = Callable[[argparse.Namespace], int | None]
+
+_DATA_FIELDS = (
+    "model", "split", "columns", "max_samples", "max_length", "overlong", "method", "eval_fraction",
+    "chat_template", "trust_remote_code",
+)  # fmt: skip
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        return args.command(args) or 0
+    except nbkit.NbkitError as error:
+        print(f"nbkit: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="nbkit", description=nbkit.__doc__)
+    parser.add_argument("--version", action="version", version=nbkit.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(command: Command, *positionals: str) -> argparse.ArgumentParser:
+        name, summary = command.__name__.lstrip("_"), command.__doc__
+        subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        subparser.set_defaults(command=command)
+        for positional in positionals:
+            subparser.add_argument(positional)
+        return subparser
+
+    add_config_flags(add(_train))
+    add_config_flags(add(_resume, "folder"), FREE_FIELDS)
+    add(_watch, "folder")
+    add(_stop, "folder")
+    add_config_flags(add(_data, "data"), _DATA_FIELDS)
+    add(_demo).add_argument("--output-dir", help="the run folder")
+    return parser
+
+
+def _train(args: argparse.Namespace) -> None:
+    """Train on every GPU, or resume the run that these settings describe."""
+    nbkit.train(config_from(args))
+
+
+def _resume(args: argparse.Namespace) -> None:
+    """Continue a run from its last checkpoint."""
+    nbkit.Run(args.folder).resume(**given_fields(args))
+
+
+def _watch(args: argparse.Namespace) -> None:
+    """Follow a run. Ctrl-C saves and stops it."""
+    nbkit.Run(args.folder).watch()
+
+
+def _stop(args: argparse.Namespace) -> None:
+    """Save and end a run."""
+    run = nbkit.Run(args.folder).stop()
+    print(f"{run.folder}: {run.status}")
+
+
+def _data(args: argparse.Namespace) -> None:
+    """Report what training would do to a data set. With --model, lengths are in its tokens."""
+    from nbkit.data.prepare import report_without_model
+    from nbkit.runs.preview import Preview
+
+    fields = given_fields(args)
+    if "model" not in fields:
+        if others := sorted(fields.keys() - {"data", "split", "columns", "max_samples"}):
+            raise nbkit.ConfigError(f"--{others[0].replace('_', '-')} needs a tokenizer. Add --model.")
+        config = nbkit.Config(model="none", **fields)
+        print(report_without_model(config.data, config.split, config.columns, config.max_samples).text())
+        return
+    preview = Preview(nbkit.Config(**fields))
+    preview.wait()
+    if preview.report is None:
+        raise preview.error or AssertionError
+    print(preview.report.text())
+
+
+def _demo(args: argparse.Namespace) -> None:
+    """Train a small model for a few minutes, on sample pairs."""
+    from nbkit.demo import demo
+
+    demo(args.output_dir)

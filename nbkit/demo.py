@@ -1,0 +1,22 @@
+"""A short real run that shows an installation working."""
+
+import tempfile
+from pathlib import Path
+
+from nbkit.api import train
+from nbkit.hardware.gpus import read_gpus
+from nbkit.run import Run
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DATA = Path(__file__).with_name("demo.jsonl")  # model-written and model-labelled: the plain answer beats the padded one
+
+
+def demo(output_dir: str | None = None) -> Run:
+    """DPO on two ranks, or on one if there is exactly one GPU."""
+    if output_dir is None:  # a new folder each time, or a second demo would only return the first
+        Path("nbkit-runs").mkdir(exist_ok=True)
+        output_dir = tempfile.mkdtemp(prefix="demo-", dir="nbkit-runs")
+    ranks = 1 if len(read_gpus()) == 1 else 2
+    return train(
+        model=MODEL, data=DATA, method="dpo", epochs=2, eval_fraction=0.25, num_processes=ranks, output_dir=output_dir
+    )

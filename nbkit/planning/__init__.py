@@ -1,0 +1,1 @@
+"""Deciding how a run uses the machine, before any weights are loaded."""

@@ -1,0 +1,109 @@
+"""`Run`: a training run, known only by its folder."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nbkit.config import Config
+from nbkit.errors import RunError
+from nbkit.following import follow
+from nbkit.runs import starting
+from nbkit.runs.folder import RunFolder
+from nbkit.runs.job import Job, Status
+from nbkit.runs.progress import Row
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Run:
+    """A run that is going on or over, started by this kernel or by any other."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self._job = Job(RunFolder(folder))
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    def __repr__(self) -> str:
+        return f"<nbkit.Run {self.folder}: {self.status} at step {self._job.progress.step}>"
+
+    @property
+    def folder(self) -> Path:
+        return self._job.folder.path
+
+    @property
+    def status(self) -> Status:
+        """One of running, finished, stopped and failed."""
+        return self._job.poll()
+
+    @property
+    def config(self) -> Config:
+        return self._job.folder.config()
+
+    @property
+    def metrics(self) -> "pd.DataFrame":
+        """A row for each optimiser step: `step`, `elapsed`, `loss`, and the rest under TRL's names.
+
+        The `eval_` columns are filled in at the steps after which the held-out pairs were scored.
+        """
+        self._job.poll()
+        progress = self._job.progress
+        held_out = {row["step"]: row for row in progress.evaluations}
+        return _table([held_out.get(row["step"], {}) | row for row in progress.steps], ["step", "elapsed", "loss"])
+
+    @property
+    def evaluations(self) -> "pd.DataFrame":
+        """A row for each scoring of the held-out pairs. Step 0 is before training."""
+        self._job.poll()
+        return _table(self._job.progress.evaluations, ["step", "eval_loss"])
+
+    @property
+    def adapter_dir(self) -> Path:
+        """Where the result is saved when the run finishes or stops: a PEFT adapter, or with `lora_r=0` the model."""
+        return self._job.folder.adapter if self.config.lora_r else self._job.folder.model
+
+    @property
+    def pids(self) -> list[int]:
+        """The ranks' process ids, in rank order, once they have started."""
+        self._job.poll()
+        return [rank.process.pid for _, rank in sorted(self._job.progress.ranks.items())]
+
+    def watch(self) -> "Run":
+        """Show the run until it ends. Interrupting the kernel saves and stops it."""
+        follow(self._job)
+        return self
+
+    def wait(self, timeout: float | None = None) -> "Run":
+        """Block without showing anything, and raise if the run failed."""
+        if self._job.wait(timeout) == "running":
+            raise TimeoutError(f"The run in {self.folder} is still going after {timeout} seconds.")
+        if error := self._job.error():
+            raise error
+        return self
+
+    def stop(self) -> "Run":
+        """Save and end the run, and return once its processes are gone."""
+        self._job.request_stop()
+        self._job.wait()
+        return self
+
+    def resume(self, output_dir: str | os.PathLike[str] | None = None, *, wait: bool = True, **changes: Any) -> "Run":
+        """Continue from the last checkpoint, in a copy of the folder if `output_dir` names another.
+
+        `changes` are settings that leave the result as it is, such as `num_processes` or `time_budget`.
+        """
+        if self._job.kind != "train":
+            raise RunError("A launched function cannot be resumed. Launch it again.")
+        if output_dir is not None:
+            changes["output_dir"] = output_dir
+        if self.status != "finished" or output_dir is not None:
+            self._job = starting.relaunch(starting.reopen(self._job.folder, changes))
+        return self.watch() if wait else self
+
+
+def _table(rows: list[Row], first: list[str]) -> "pd.DataFrame":
+    import pandas as pd  # it would double the time that `import nbkit` takes
+
+    columns = list(dict.fromkeys([*first, *(name for row in rows for name in row)]))
+    return pd.DataFrame(rows, columns=columns).astype({"step": int})

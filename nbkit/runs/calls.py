@@ -1,0 +1,54 @@
+"""Carrying a launched function to the ranks, and their values back."""
+
+import pickle
+import sys
+import tempfile
+from collections.abc import Callable
+from typing import IO, Any
+
+import cloudpickle
+
+from nbkit.errors import ConfigError
+from nbkit.files import cache_dir
+from nbkit.runs.folder import RunFolder
+from nbkit.runs.job import Job
+from nbkit.runs.spawning import claim_devices, spawn
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """GPU tensors travel as CPU ones, or loading them would take memory on the sender's card."""
+        torch = sys.modules.get("torch")
+        if torch and isinstance(value, torch.Tensor) and value.is_cuda:
+            copy = value.detach().cpu()
+            if isinstance(value, torch.nn.Parameter):
+                copy = torch.nn.Parameter(copy, value.requires_grad)
+            return copy.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return super().reducer_override(value)
+
+
+def dump(value: Any, file: IO[bytes]) -> None:
+    _Pickler(file).dump(value)
+    file.flush()
+
+
+def start_call(function: Callable[..., Any], args: tuple[Any, ...], num_processes: int | None) -> Job:
+    if not callable(function):
+        raise ConfigError(f"`launch` takes a function, not {function!r:.60}. Write launch(fn, x), not launch(fn(x)).")
+    gpus, ranks = claim_devices(num_processes)
+    with tempfile.TemporaryFile() as call:  # it has no name, since arguments may hold secrets
+        try:
+            dump((function, args), call)
+        except Exception as error:
+            raise ConfigError(
+                f"The function, an argument or a global that it uses cannot be sent to the ranks: {error}. "
+                "Create that object inside the function."
+            ) from error
+        folder = RunFolder(tempfile.mkdtemp(dir=cache_dir("launches")))
+        folder.create("launch", ranks=ranks)
+        return spawn(folder, gpus, ranks, call=call.fileno())
+
+
+def values(folder: RunFolder) -> list[Any]:
+    """What each rank returned."""
+    return [pickle.loads(folder.value_file(rank).read_bytes()) for rank in range(folder.header()["ranks"])]

@@ -1,0 +1,60 @@
+"""The data report and the memory plan for a config, worked out in a helper process, since they need a tokenizer."""
+
+import pickle
+import subprocess
+import sys
+import tempfile
+from typing import Any
+
+from nbkit.config import Config
+from nbkit.data.report import DataReport
+from nbkit.errors import NbkitError, RunError
+from nbkit.hardware.secrets import redact
+from nbkit.runs import calls
+from nbkit.runs.spawning import worker_environment
+
+
+class Preview:
+    """Starts at once and never blocks, except in `wait`. When done, it has a `report` and `plan`, or an `error`."""
+
+    def __init__(self, config: Config, hardware: Any = None) -> None:
+        self.report: DataReport | None = None
+        self.plan: Any = None
+        self.error: NbkitError | None = None
+        self._answer, self._output = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
+        with tempfile.TemporaryFile() as question:
+            calls.dump((config, hardware), question)
+            question.seek(0)
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "nbkit.workers.preview", str(self._answer.fileno())],
+                stdin=question,
+                stdout=self._output,
+                stderr=self._output,
+                env=worker_environment(),
+                pass_fds=[self._answer.fileno()],
+            )
+
+    def done(self) -> bool:
+        if self._process.poll() is None:
+            return False
+        if not self._answer.closed:
+            with self._answer, self._output:
+                self._answer.seek(0)
+                self._output.seek(0)
+                if self._process.returncode == 0:
+                    self.report, self.plan, self.error = pickle.load(self._answer)
+                else:
+                    output = redact(self._output.read()[-2000:].decode(errors="replace"))
+                    self.error = RunError(f"The model and the data could not be examined:\n\n{output}")
+        return True
+
+    def wait(self) -> None:
+        try:
+            self._process.wait()
+        finally:
+            self.cancel()
+
+    def cancel(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self.done()

@@ -1,0 +1,148 @@
+"""The process that owns a job: it starts the launcher, watches the ranks, tries again where that helps, and records how
+things ended. It imports no torch, so it outlives whatever happens to the workers."""
+
+import argparse
+import os
+import signal
+import time
+from dataclasses import asdict
+from types import FrameType
+
+from nbkit.planning.settings import Settings
+from nbkit.runs import diagnosis, health
+from nbkit.runs.attempt import Attempt
+from nbkit.runs.events import Event, EventWriter
+from nbkit.runs.folder import RunFolder
+from nbkit.runs.mirror import Mirror
+from nbkit.runs.processes import ProcessId
+from nbkit.runs.progress import Failure, Progress
+from nbkit.runs.stalls import StallWatch
+
+_TICK = 0.1
+_AFTER_ERROR = 3.0  # seconds left for the launcher to say whether another rank was killed first
+_MAX_RESTARTS = 8
+
+
+class Supervisor:
+    def __init__(self, folder: RunFolder, ranks: int, deadline: float | None, call: int | None) -> None:
+        self.folder, self.ranks, self.deadline, self.call = folder, ranks, deadline, call
+        self.progress = Progress(folder)
+        self.progress.update()
+        self.events = EventWriter(folder, "supervisor", self.progress.attempt + 1)
+        self.mirror = Mirror.of(folder, self.events) if call is None else None
+        self.terminated = False
+        self.warned: set[str] = set()
+
+    def run(self) -> None:
+        signal.signal(signal.SIGTERM, self._on_terminate)
+        self.events.write("start", process=asdict(ProcessId.of()), home=str(self.folder.path), deadline=self.deadline)
+        for restarts in range(_MAX_RESTARTS + 1):
+            status, failure, restart = self._attempt()
+            if not restart or restarts == _MAX_RESTARTS:
+                break
+            self.events.attempt += 1
+            self.events.write("attempt")
+            self.events.note(restart, "warning")
+        self.events.write("end", status=status, failure=failure and asdict(failure))
+        if self.mirror and not self.terminated:
+            self.mirror.finish()
+
+    def _attempt(self) -> tuple[str, Failure | None, str | None]:
+        """The status, the failure if there was one, and the reason to try again if that would help."""
+        attempt = Attempt(self.folder, self.events.attempt, self.ranks, self.deadline, self.call)
+        reports: list[Event] = []
+        try:
+            stall = self._watch(attempt, reports)
+            code = attempt.process.poll()
+        finally:
+            attempt.end()
+        reports += self._reports()
+        result = next((event["status"] for event in reports if event["kind"] == "result"), None)
+        if code == 0 and result:
+            return result, None, None
+        error = diagnosis.first_fault(reports)
+        if self.folder.stop_file.exists() and not (error and error["kind"] == "error"):
+            return "stopped", None, None
+        if self.terminated:
+            return "failed", diagnosis.TERMINATED, None
+        if stall:
+            return "failed", stall, self._without_peer_to_peer()
+        failure = diagnosis.explain(error, code, self.progress, self.folder)
+        if error and error.get("settings"):
+            Settings(**error["settings"]).save(self.folder.settings_file)
+            return "failed", failure, error["message"]
+        return "failed", failure, None
+
+    def _watch(self, attempt: Attempt, reports: list[Event]) -> Failure | None:
+        """Return when the attempt has ended or should be ended, with the stall if that is the reason."""
+        stalls = StallWatch(self.folder, self.progress)
+        give_up = stop_asked = float("inf")
+        while attempt.process.poll() is None and not self.terminated and time.monotonic() < give_up:
+            time.sleep(_TICK)
+            now = time.monotonic()
+            reports += self._reports()
+            if diagnosis.first_fault(reports):
+                give_up = min(give_up, now + _AFTER_ERROR)
+            if self.deadline and time.time() > self.deadline and not self.folder.stop_file.exists():
+                self.events.note("The time budget is spent.")
+                self.folder.stop_file.touch()
+            if self.folder.stop_file.exists():
+                stop_asked = min(stop_asked, now)
+                if now - stop_asked >= self._time_to_save():
+                    break
+            if stall := stalls.check():
+                if self.call is None or self._connecting():
+                    return stall
+                self._warn("stall", f"{stall.message}\n{stall.traceback}")  # a user's function may mean to wait
+        return None
+
+    def _reports(self) -> list[Event]:
+        """Take in new events, act on the routine ones, and return those about how the attempt ended."""
+        events = self.progress.update()
+        kinds = {event["kind"] for event in events}
+        if "step" in kinds:
+            for name, text in health.warnings(self.progress).items():
+                self._warn(name, text)
+        if "checkpoint" in kinds and self.mirror:
+            self.mirror.request()
+        return [event for event in events if event["kind"] in ("error", "exit", "result")]
+
+    def _time_to_save(self) -> float:
+        """How long the ranks get to stop by themselves."""
+        progress = self.progress
+        if progress.phase not in ("training", "saving", "done") and progress.step <= (progress.checkpoint or 0):
+            return 0  # there is no work to lose
+        last = progress.steps[-2:]
+        step_time = last[1]["elapsed"] - last[0]["elapsed"] if len(last) == 2 else 0
+        patience = float(os.environ.get("NBKIT_STOP_SECONDS", 120))
+        return patience * (5 if progress.phase == "saving" else 1) + 3 * step_time
+
+    def _connecting(self) -> bool:
+        return any(rank.phase == "connecting" for rank in self.progress.ranks.values())
+
+    def _without_peer_to_peer(self) -> str | None:
+        if not self._connecting() or os.environ.get("NCCL_P2P_DISABLE") == "1":
+            return None
+        os.environ["NCCL_P2P_DISABLE"] = "1"
+        return "The first all-reduce hung. Trying again with NCCL's peer-to-peer transport off (NCCL_P2P_DISABLE=1)."
+
+    def _warn(self, name: str, text: str) -> None:
+        if name not in self.warned:
+            self.warned.add(name)
+            self.events.note(text, "warning")
+
+    def _on_terminate(self, number: int, frame: FrameType | None) -> None:
+        self.terminated = True
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("folder", type=RunFolder)
+    parser.add_argument("--ranks", type=int, required=True)
+    parser.add_argument("--deadline", type=float)
+    parser.add_argument("--call", type=int)
+    Supervisor(**vars(parser.parse_args())).run()
+
+
+if __name__ == "__main__":
+    main()

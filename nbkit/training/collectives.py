@@ -1,0 +1,67 @@
+"""What the ranks say to each other. Each call returns only once the exchange has happened."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+_waiting = False
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def device() -> torch.device:
+    on_gpu = dist.is_initialized() and dist.get_backend() == "nccl"
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+
+
+def is_waiting() -> bool:
+    """Whether this rank is inside one of these calls, which clears it of blame for a stall."""
+    return _waiting
+
+
+@contextmanager
+def _wait() -> Iterator[None]:
+    global _waiting
+    _waiting = True
+    try:
+        yield
+    finally:
+        _waiting = False
+
+
+def add_up_in_place(tensor: torch.Tensor) -> None:
+    if world_size() > 1:
+        with _wait():
+            dist.all_reduce(tensor)
+
+
+def add_up(values: torch.Tensor | Sequence[float]) -> list[float]:
+    """The sums over all ranks."""
+    tensor = torch.as_tensor(values, dtype=torch.float64, device=device())
+    add_up_in_place(tensor)
+    with _wait():  # on a GPU the wait happens here
+        return tensor.tolist()
+
+
+def barrier() -> None:
+    add_up([0])
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, in rank order."""
+    values = [value] * world_size()
+    if world_size() > 1:
+        with _wait():
+            dist.all_gather_object(values, value)
+    return values

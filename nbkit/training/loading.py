@@ -1,0 +1,71 @@
+"""Loading the base model straight onto this rank's device, in its final dtype."""
+
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, BitsAndBytesConfig, PreTrainedModel
+
+from nbkit.config import Config
+from nbkit.errors import ConfigError
+from nbkit.models import ModelFiles
+from nbkit.planning.settings import Settings
+from nbkit.training.precision import DTYPES
+
+
+def load_base(config: Config, settings: Settings, files: ModelFiles, device: torch.device) -> PreTrainedModel:
+    model_config = AutoConfig.from_pretrained(files.model, trust_remote_code=config.trust_remote_code)
+    dtype = weight_dtype(config, settings)
+    options: dict[str, Any] = {}
+    if settings.quantization != "none" and not getattr(model_config, "quantization_config", None):
+        options["quantization_config"] = quantization_config(settings.quantization, dtype)
+    model = model_class(model_config).from_pretrained(
+        files.model, dtype=dtype, device_map={"": device}, trust_remote_code=config.trust_remote_code, **options
+    )
+    ready_for_training(model, dtype)
+    return model
+
+
+def weight_dtype(config: Config, settings: Settings) -> torch.dtype:
+    """Weights that are trained stay in fp32: a small update is lost in 16 bits."""
+    return DTYPES[settings.precision] if config.lora_r else torch.float32
+
+
+def model_class(model_config: Any) -> Any:
+    remote = "AutoModelForCausalLM" in (getattr(model_config, "auto_map", None) or {})
+    if remote or type(model_config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    if type(model_config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    raise ConfigError(f"A {model_config.model_type} model does not generate text. Choose a causal language model.")
+
+
+def quantization_config(quantization: str, dtype: torch.dtype) -> BitsAndBytesConfig:
+    if quantization == "8bit":
+        return BitsAndBytesConfig(load_in_8bit=True)
+    return BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
+
+
+def ready_for_training(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0  # it would make the policy differ from its reference at the start
+        if hasattr(module, "compute_dtype"):  # a 4-bit layer
+            _reset_4bit(module, dtype)
+
+
+def _reset_4bit(layer: Any, dtype: torch.dtype) -> None:
+    # A pre-quantised checkpoint brings its own compute dtype, usually bf16, which a T4 can only emulate.
+    layer.compute_dtype, layer.compute_type_is_set = dtype, True
+    if state := getattr(layer.weight, "quant_state", None):
+        state.dtype = dtype
+    # On some CPUs the first evaluation would repack the weights into a form that has no backward pass.
+    layer.support_avx512bf16_for_cpu = False
+
+
+def text_decoder(model: Any) -> torch.nn.Module:
+    """The stack of layers without the head. In a vision-language model, that of the text."""
+    decoder: torch.nn.Module = model.get_decoder()
+    return decoder

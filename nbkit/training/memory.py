@@ -1,0 +1,78 @@
+"""What happens when a device runs out of memory."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from nbkit.errors import RunError
+from nbkit.sizes import format_size
+from nbkit.training import collectives
+from nbkit.training.lengths import all_lengths, sequence_lengths
+from nbkit.training.session import Session
+from nbkit.workers.reporter import Restart
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    messages = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "can't allocate memory")
+    return isinstance(error, torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and any(message in str(error) for message in messages)
+    )
+
+
+@contextmanager
+def explained_while_loading() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RunError(
+            f"{device_name()} ran out of memory while loading the model{_usage()}. Check that nothing else, such as "
+            f'this kernel, holds memory on it. Otherwise set `quantization="4bit"` or choose a smaller model.'
+        ) from error
+
+
+@contextmanager
+def leaner_restart(session: Session) -> Iterator[None]:
+    """Where a step cannot be redone in place, start again from the last checkpoint with settings that need less."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        settings, longest = session.settings, int(all_lengths(session.folder.data).sum(axis=0).max())
+        # The trl engine already takes one example at a time, except for SFT.
+        splittable = settings.engine == "packed" or session.config.method == "sft"
+        most = min(settings.token_budget, longest * session.config.batch_size) if splittable else longest
+        leaner = settings.leaner(most, longest)
+        if leaner is None:
+            raise RunError(pair_too_long(session, int(sequence_lengths(session.folder.data).max()))) from error
+        message = (
+            f"{device_name()} ran out of memory. Going on from the last checkpoint with {leaner.change_from(settings)}."
+        )
+        raise Restart(message, leaner) from error
+
+
+def pair_too_long(session: Session, tokens: int) -> str:
+    """The message for a pair whose prompt and longer answer, `tokens` in all, fit in no way."""
+    lengths = sequence_lengths(session.folder.data)
+    limit = 2 ** max(int(tokens * 0.9).bit_length() - 1, 3)
+    others = ['`quantization="4bit"`'] * (session.settings.quantization != "4bit" and session.config.lora_r > 0)
+    others += ['`strategy="fsdp"`'] * (session.settings.strategy == "ddp" and session.settings.num_processes > 1)
+    return (
+        f"{device_name()} ran out of memory on a pair of {tokens:,} tokens{_usage()}. Set `max_length={limit}`, which "
+        f"affects {int((lengths > limit).sum()):,} of {len(lengths):,} pairs{''.join(f', or {fix}' for fix in others)}."
+    )
+
+
+def device_name() -> str:
+    return f"{'GPU' if collectives.device().type == 'cuda' else 'Rank'} {collectives.rank()}"
+
+
+def _usage() -> str:
+    device = collectives.device()
+    if device.type != "cuda":
+        return ""
+    total = torch.cuda.get_device_properties(device).total_memory
+    return f" ({format_size(torch.cuda.max_memory_allocated(device))} of {format_size(total)})"

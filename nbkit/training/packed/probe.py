@@ -1,0 +1,86 @@
+"""Finding out, on a few made-up tokens, whether a loaded model gives the same scores packed as it does plainly."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nbkit.planning.settings import Settings
+from nbkit.training import collectives
+from nbkit.training.memory import is_out_of_memory
+from nbkit.training.packed.attention import NotPackable, packed_attention_in
+from nbkit.training.packed.packing import Pair, pack
+from nbkit.training.packed.scorer import Scorer
+from nbkit.training.precision import autocast
+
+# Sorted order puts the chosen answer at positions 4 to 8 of the row, just before the rejected one.
+_PAIR = Pair(prompt=[11, 23, 35, 47], chosen=[12, 24, 36, 48, 19, 31], rejected=[43, 17, 29, 41, 22, 34])
+_CHOSEN = slice(4, 9)
+
+# Relative to the score. Rounding stays well below these; a head or position scheme that differs goes far above.
+_TOLERANCE = {"fp32": 1e-4, "fp16": 0.02, "bf16": 0.05}
+_TOLERANCE_8BIT = 0.1  # which outliers are kept in 16 bits depends on the other tokens of the batch
+
+
+def why_not_packable(model: Any, settings: Settings, longest: int, scorer: Any = None) -> str | None:
+    """None if packing is exact for sequences of up to `longest` tokens."""
+    model.eval()
+    plain = _plain_scores(model, settings.precision)
+    windows: list[int | None] = []
+    try:
+        with packed_attention_in(model):
+            packed, leak = _packed_scores(model, scorer or Scorer(model, settings.precision), windows)
+    except NotPackable as reason:
+        return str(reason)
+    except Exception as error:  # the plain pass worked, so it is the packed call that this architecture cannot take
+        if is_out_of_memory(error):
+            raise
+        return f"it does not accept a packed row ({type(error).__name__}: {error})"
+    finally:
+        model.zero_grad()
+
+    if not windows:
+        return "its attention cannot be replaced"
+    if leak:
+        return "it has layers besides attention that carry the chosen answer over into the rejected one"
+    config = model.config.get_text_config()
+    if (getattr(config, "attention_chunk_size", None) or longest) < longest:
+        return "it attends in chunks"
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
+    if (
+        "sliding_attention" in kinds
+        and not any(windows)
+        and (getattr(config, "sliding_window", 0) or longest) < longest
+    ):
+        return "it keeps its sliding window in a mask"
+    tolerance = _TOLERANCE_8BIT if settings.quantization == "8bit" else _TOLERANCE[settings.precision]
+    if ((packed - plain).abs() > tolerance * plain.abs()).any():  # false for an overflow, which training reports
+        return "its packed scores differ from its plain ones"
+    return None
+
+
+def _plain_scores(model: Any, precision: str) -> Tensor:
+    device, start = collectives.device(), len(_PAIR.prompt)
+    ids = torch.tensor([[*_PAIR.prompt, *_PAIR.chosen], [*_PAIR.prompt, *_PAIR.rejected]], device=device)
+    with torch.no_grad(), autocast(device, precision):
+        logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+    logps: Tensor = logits[:, start - 1 : -1].float().log_softmax(-1).gather(2, ids[:, start:, None])
+    return logps.sum((1, 2))
+
+
+def _packed_scores(model: Any, scorer: Any, windows: list[int | None]) -> tuple[Tensor, bool]:
+    """The scores, and whether the rejected one depends on the chosen tokens.
+
+    That gradient is exactly zero in any precision, so it shows a leak that is smaller than fp16's rounding.
+    """
+    embedded: list[Tensor] = []
+
+    def watch(module: torch.nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[0].clone()
+
+    with model.get_input_embeddings().register_forward_hook(watch):
+        sums = scorer(pack([_PAIR], False, collectives.device()), packed_windows=windows)
+    sums[1, 0].backward()
+    assert embedded[0].grad is not None
+    return sums[:2, 0].detach(), bool(embedded[0].grad[0, _CHOSEN].nan_to_num().any())

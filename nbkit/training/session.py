@@ -1,0 +1,148 @@
+"""The rules that both engines follow: what is logged, when to save, when to stop, and what a checkpoint needs."""
+
+import math
+import shutil
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NoReturn
+
+from nbkit.errors import RunError
+from nbkit.models import ModelFiles
+from nbkit.planning.settings import Settings
+from nbkit.runs import checkpoints
+from nbkit.runs.checkpoints import Checkpoint
+from nbkit.runs.folder import RunFolder
+from nbkit.training import collectives
+from nbkit.workers.reporter import Reporter, Restart
+
+_FIRST_SAVE_SECONDS = 5.0  # the guess until a save has been timed
+
+
+@dataclass(frozen=True)
+class Decision:
+    save: bool
+    stop: bool
+
+
+class Session:
+    """One rank's view of one attempt at a run."""
+
+    def __init__(self, folder: RunFolder, reporter: Reporter, deadline: float | None) -> None:
+        self.folder, self.reporter = folder, reporter
+        self.config = folder.config()
+        self.settings = Settings.load(folder.settings_file)
+        self.files = ModelFiles.load(folder.base_file)
+        self.leader = collectives.rank() == 0
+        self.draft = folder.checkpoints / ".draft"  # where the ranks write the next checkpoint
+        self.resumed: Checkpoint | None = collectives.gather(self._find_checkpoint() if self.leader else None)[0]
+        self.stopped = False
+        self._deadline = deadline
+        self._elapsed = self.resumed.elapsed if self.resumed else 0.0
+        self._num_tokens = self.resumed.num_tokens if self.resumed else 0.0
+        self._total_steps = 0
+        self._slowest_step, self._save_seconds = 0.0, _FIRST_SAVE_SECONDS
+        self._ticked = self._saved = time.monotonic()
+
+    @property
+    def first_step(self) -> int:
+        """The number of steps that were done before this attempt."""
+        return self.resumed.step if self.resumed else 0
+
+    def begin(self, total_steps: int) -> None:
+        self._total_steps = total_steps
+        settings = self.settings
+        if self.leader:
+            self.reporter.events.write("begin", step=self.first_step, total_steps=total_steps)
+        device = "GPU" if collectives.device().type == "cuda" else "CPU rank"
+        weights = "" if settings.quantization == "none" else f", {settings.quantization} weights"
+        self.reporter.note(
+            f"{f'Resuming after step {self.first_step}' if self.resumed else 'Training'} on {settings.num_processes} "
+            f"{device}{'s' * (settings.num_processes > 1)}: {settings.engine} engine, {settings.strategy}, "
+            f"{settings.precision}{weights}."
+        )
+
+    def start_training(self) -> None:
+        """Also after an evaluation, whose time is not counted as a step's."""
+        self.reporter.phase("training")
+        self._ticked = time.monotonic()
+
+    def log_step(self, step: int, metrics: Mapping[str, float], tokens: float) -> None:
+        now = time.monotonic()
+        self._slowest_step = max(self._slowest_step, now - self._ticked)
+        self._elapsed += now - self._ticked
+        self._ticked = now
+        self._num_tokens += tokens
+        self.reporter.pulse()
+        if self.leader:
+            row = {**metrics, "step": step, "elapsed": self._elapsed, "num_tokens": self._num_tokens}
+            self.reporter.events.write("step", metrics=row)
+
+    def log_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
+        row = {**metrics, "step": step}
+        if step == 0 and self.config.method in ("dpo", "kto"):
+            row.pop("eval_rewards/accuracies", None)  # the model is its own reference, so every pair is a tie
+        if self.leader:
+            self.reporter.events.write("evaluation", metrics=row)
+
+    def decide(self, step: int) -> Decision:
+        """After every step, on every rank. Rank 0 decides, since clocks and file systems differ between machines."""
+        save, stop = map(bool, collectives.add_up(self._wishes(step) if self.leader else [0, 0]))
+        self.stopped = stop
+        return Decision(save or stop, stop)
+
+    def open_checkpoint(self, size: int) -> Path:
+        """The folder for the ranks to write about `size` bytes into, in all."""
+        self.reporter.phase("saving")
+        self._saved = time.monotonic()
+        if self.leader:
+            shutil.rmtree(self.draft, ignore_errors=True)
+            checkpoints.make_room(self.folder, size)
+            self.draft.mkdir(parents=True)
+        collectives.barrier()
+        return self.draft
+
+    def commit_checkpoint(self, step: int, written: Path) -> None:
+        collectives.barrier()
+        if self.leader:
+            checkpoints.commit(self.folder, written, step, self._elapsed, self._num_tokens)
+            self.reporter.events.write("checkpoint", step=step)
+        self._save_seconds, self._saved = time.monotonic() - self._saved, time.monotonic()
+        self.reporter.phase("training")
+
+    def change_settings(self, settings: Settings) -> None:
+        self.settings = settings
+        if self.leader:
+            settings.save(self.folder.settings_file)
+
+    def check_finite(self, step: int, loss: float, gradients_finite: bool) -> None:
+        """For a step that a lower loss scale cannot save. Ends the attempt before bad weights reach a checkpoint."""
+        if math.isfinite(loss) and gradients_finite:
+            return
+        what = f"The loss is {loss}" if not math.isfinite(loss) else "The gradients keep overflowing"
+        if self.settings.precision == "fp16":
+            self._leave_fp16(f"{what} at step {step}: this model's numbers exceed fp16's range.")
+        raise RunError(f"{what} at step {step}. Lower `learning_rate`, and check that the base model generates text.")
+
+    def _leave_fp16(self, cause: str) -> NoReturn:
+        if self.config.precision != "auto":
+            raise RunError(f'{cause} Set `precision="fp32"`, or leave it at "auto".')
+        raise Restart(f"{cause} Going on in fp32 from the last checkpoint.", replace(self.settings, precision="fp32"))
+
+    def _wishes(self, step: int) -> list[float]:
+        if step >= self._total_steps:  # the result comes next, and nothing is left to resume
+            return [False, False]
+        config = self.config
+        due = bool(config.save_steps and step % config.save_steps == 0)
+        due |= time.monotonic() - self._saved >= 60 * config.save_minutes
+        stop = self.folder.stop_file.exists()
+        # Going on takes one more step, and then the checkpoint and the result have to be written.
+        needed = 1.5 * self._slowest_step + 2 * self._save_seconds
+        if not stop and self._deadline and time.time() + needed > self._deadline:
+            self.reporter.note(f"Stopping after step {step} to stay within the time budget. Resume to go on.")
+            stop = True
+        return [due, stop]
+
+    def _find_checkpoint(self) -> Checkpoint | None:
+        return checkpoints.latest(self.folder, lambda text: self.reporter.note(text, "warning"))

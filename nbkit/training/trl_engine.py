@@ -1,0 +1,140 @@
+"""The trl engine: TRL's own trainers, unmodified, on a model that is already placed. Every TRL import is here."""
+
+import copy
+import dataclasses
+from typing import Any
+
+from datasets import Dataset
+from transformers import AutoTokenizer, PrinterCallback
+from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer, SFTConfig, SFTTrainer
+from trl.experimental.cpo import CPOConfig, CPOTrainer
+from trl.experimental.orpo import ORPOConfig, ORPOTrainer
+
+from nbkit import defaults
+from nbkit.config import Config
+from nbkit.data.prepare import load_split
+from nbkit.errors import ConfigError
+from nbkit.training import collectives
+from nbkit.training.arguments import build_arguments, total_steps
+from nbkit.training.lengths import sequence_lengths
+from nbkit.training.recomputation import set_recomputation
+from nbkit.training.result import save_result
+from nbkit.training.session import Session
+from nbkit.training.trl_callback import SessionCallback
+from nbkit.training.trl_data import trl_dataset
+from nbkit.training.ungrouped import use_ungrouped_attention
+
+_TRAINERS = {
+    "dpo": (DPOTrainer, DPOConfig),
+    "orpo": (ORPOTrainer, ORPOConfig),
+    "simpo": (CPOTrainer, CPOConfig),
+    "kto": (KTOTrainer, KTOConfig),
+    "sft": (SFTTrainer, SFTConfig),
+}
+
+
+def train(session: Session, model: Any) -> None:
+    trainer = _build_trainer(session, model)
+    session.begin(trainer.args.max_steps)
+    if not session.resumed:
+        _evaluate(session, trainer)
+    trainer.train(resume_from_checkpoint=session.resumed and str(session.resumed.path))
+    save_result(session, model)
+    if not session.stopped:
+        _evaluate(session, trainer)
+
+
+def _evaluate(session: Session, trainer: Any) -> None:
+    if trainer.eval_dataset is not None:
+        session.reporter.phase("evaluating")
+        trainer.evaluate()
+
+
+def _build_trainer(session: Session, model: Any) -> Any:
+    config, settings, folder = session.config, session.settings, session.folder
+    if settings.precision == "fp16" and collectives.device().type == "cpu":
+        raise ConfigError('The trl engine scales fp16 losses only on a GPU. On a CPU, set `precision="fp32"`.')
+    per_device, accumulation = _batch_split(session)
+    splits = [load_split(folder.data, name) for name in ("train", "eval")]
+    data, held_out = (split and trl_dataset(split, config.method, per_device, config.seed) for split in splits)
+    trainer_class, arguments_class = _TRAINERS[config.method]
+    known = {field.name for field in dataclasses.fields(arguments_class)}
+    options = {
+        "per_device_train_batch_size": per_device,
+        "per_device_eval_batch_size": per_device,
+        "gradient_accumulation_steps": accumulation,
+        "fp16": settings.precision == "fp16",
+        "bf16": settings.precision == "bf16",
+        # nbkit sets recomputation layer by layer. transformers 5.23 renamed the argument.
+        "activation_checkpointing" if "activation_checkpointing" in known else "gradient_checkpointing": False,
+        "eval_strategy": "steps" if held_out and "eval_steps" in config.trainer_args else "no",
+        "save_strategy": "no",  # the callback asks for each checkpoint
+        "logging_nan_inf_filter": False,  # the filter would log an average in place of a NaN
+        "remove_unused_columns": False,
+        "ddp_find_unused_parameters": False,
+        **_method_options(config),
+    }
+    arguments = build_arguments(arguments_class, config, folder, total_steps(config, len(data)), **options)
+    use_ungrouped_attention(model)
+    needs_copy = config.method in ("dpo", "kto") and not config.lora_r
+    reference = {"ref_model": copy.deepcopy(model).requires_grad_(False)} if needs_copy else {}
+    set_recomputation(model, settings.recompute)
+    # TRL tokenizes whatever it is built with, and its ORPO adds a second end token. So the data comes afterwards.
+    placeholder = _placeholder(config.method)
+    trainer = trainer_class(
+        model=model,
+        args=arguments,
+        train_dataset=placeholder,
+        eval_dataset=placeholder if held_out else None,
+        processing_class=AutoTokenizer.from_pretrained(
+            folder.data / "tokenizer", trust_remote_code=config.trust_remote_code
+        ),
+        callbacks=[SessionCallback(session, model)],
+        **reference,
+    )
+    trainer.train_dataset, trainer.eval_dataset = data, held_out
+    trainer.remove_callback(PrinterCallback)
+    return trainer
+
+
+def _method_options(config: Config) -> dict[str, Any]:
+    if config.method == "sft":
+        return {"max_length": None}
+    # Lengths are settled and the base's dropout is off already; TRL's switch would turn LoRA's off too.
+    shared = {"beta": defaults.beta(config), "max_length": 2**31, "disable_dropout": False}
+    if config.method == "simpo":
+        simpo = {"loss_type": "simpo", "simpo_gamma": config.simpo_gamma, "cpo_alpha": config.sft_weight}
+        return shared | simpo | {"label_smoothing": config.label_smoothing}
+    if config.method == "dpo":
+        # TRL's sigmoid ignores label smoothing. Its aot is the smoothed sigmoid when a batch is one pair.
+        loss = "aot" if config.loss_type == "sigmoid" and config.label_smoothing else config.loss_type
+        weights = [(loss, 1.0), ("sft", config.sft_weight)] if config.sft_weight else [(loss, 1.0)]
+        losses = {"loss_type": [name for name, _ in weights], "loss_weights": [weight for _, weight in weights]}
+        return shared | losses | {"label_smoothing": config.label_smoothing}
+    return shared
+
+
+def _batch_split(session: Session) -> tuple[int, int]:
+    """Examples in a micro-batch, and micro-batches in a rank's step."""
+    config, ranks = session.config, session.settings.num_processes
+    unit = 2 * ranks if config.method == "kto" else ranks  # KTO's KL term needs two examples at a time
+    if config.batch_size % unit:
+        raise ConfigError(
+            f"`batch_size` is {config.batch_size}, and the trl engine needs a multiple of {unit} here. "
+            f"Set it to {config.batch_size + unit - config.batch_size % unit}."
+        )
+    share = config.batch_size // ranks
+    if config.method == "sft":
+        room = session.settings.token_budget // int(sequence_lengths(session.folder.data).max())
+        size = max(size for size in range(1, share + 1) if share % size == 0 and size <= max(room, 1))
+    elif config.loss_type.startswith("aot"):  # it sorts the pairs of a micro-batch
+        size = share
+    else:  # padding makes larger batches of pairs slower
+        size = unit // ranks
+    return size, share // size
+
+
+def _placeholder(method: str) -> Dataset:
+    if method == "sft":
+        return Dataset.from_list([{"input_ids": [1, 2], "labels": [1, 2]}])
+    return Dataset.from_list([{"prompt": "a", "chosen": " b", "rejected": " c"}] * 2)

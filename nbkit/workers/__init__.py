@@ -1,0 +1,1 @@
+"""The entry points of the processes under a supervisor. The kernel never imports these."""

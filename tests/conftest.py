@@ -1,0 +1,34 @@
+import os
+
+import pytest
+
+from tests import tiny
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_environment(tmp_path_factory):
+    """Tests keep out of the user's cache, and away from the platform that they happen to run on."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NBKIT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+        patch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
+        for name in ("KAGGLE_KERNEL_RUN_TYPE", "COLAB_RELEASE_TAG"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+def pytest_configure(config):
+    if config.option.markexpr != "gpu":  # the other tests are about CPU ranks, on any machine
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a tiny Llama with its tokenizer."""
+    return tiny.save_model(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="session")
+def pairs_file(tmp_path_factory):
+    return tiny.save_pairs(tmp_path_factory.mktemp("data") / "pairs.jsonl")

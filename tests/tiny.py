@@ -1,0 +1,78 @@
+"""Tiny random models, a tokenizer and sample pairs, so that tests need no download and train in milliseconds."""
+
+import json
+import random
+
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+VOCABULARY = 272
+
+_COMMON = {
+    "vocab_size": VOCABULARY, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 1024,
+    "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
+    "initializer_range": 0.15,  # at the default, attention is nearly uniform and hides mistakes in it
+}  # fmt: skip
+_SPECIAL = {
+    "qwen3": {"head_dim": 16},
+    "mistral": {"sliding_window": 7},
+    "starcoder2": {"sliding_window": 7},
+    "gemma2": {"head_dim": 16, "sliding_window": 7, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+}
+
+
+def model_config(architecture="llama", **changes):
+    from transformers import AutoConfig
+
+    return AutoConfig.for_model(architecture, **_COMMON | _SPECIAL.get(architecture, {}) | changes)
+
+
+def model(architecture="llama", **changes):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(model_config(architecture, **changes))
+
+
+def tokenizer():
+    """One token a byte, with a ChatML template."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    special = ["<|pad|>", "<|im_start|>", "<|im_end|>"]
+    tokens = special + sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(special)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token=special[0], eos_token=special[2], chat_template=CHATML
+    )
+
+
+def save_model(folder, architecture="llama", **changes):
+    model(architecture, **changes).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def pairs(count=24, seed=0):
+    """Pairs of uneven lengths with a preference that can be learnt: the chosen answer says please."""
+    generator = random.Random(seed)
+
+    def words(most):
+        return " ".join(generator.choices(["red", "tea", "sun", "map", "oak", "fog"], k=generator.randint(1, most)))
+
+    return [
+        {"prompt": f"{index} {words(12)}?", "chosen": f"{words(4)} please", "rejected": f"NO {words(6)}!"}
+        for index in range(count)
+    ]
+
+
+def save_pairs(path, count=24):
+    path.write_text("".join(json.dumps(pair) + "\n" for pair in pairs(count)))
+    return path
