@@ -1,0 +1,118 @@
+"""The memory plan, as plain values and as text. Importing this loads no heavy library."""
+
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nbkit.errors import ConfigError
+from nbkit.files import read_json, write_json
+from nbkit.planning.settings import Settings
+from nbkit.sizes import format_size
+
+FORMAT_VERSION = 1
+
+# Each part of the peak, in the order in which it is drawn, with its letter in the text's bar.
+PARTS = {
+    "weights": "W", "adapters": "L", "gradients": "G", "optimizer": "O",
+    "activations": "A", "head": "H", "reference": "R", "buffers": "B",
+}  # fmt: skip
+
+_BAR_WIDTH = 60
+
+
+class Fix(NamedTuple):
+    """A change with which the run was planned again, and fitted."""
+
+    changes: dict[str, Any]  # for `Config.replace`; empty if it is the machine that has to change
+    text: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Sizes are bytes. If the run does not fit, they are those of the leanest settings that the config allows."""
+
+    settings: Settings
+    device_name: str  # "Tesla T4", or "CPU"
+    capacity_bytes: int  # what one rank's tensors may take: free memory, less a margin for the allocator
+    parts: dict[str, int]  # one rank's peak, by the names in PARTS; parts of no size are left out
+    host_bytes: int  # RAM, for all of a machine's ranks together
+    host_capacity_bytes: int | None  # None where it is not known
+    disk_bytes: int  # in the run folder: checkpoints and the result
+    disk_capacity_bytes: int | None
+    download_bytes: int  # the weights that are still to be downloaded, into the Hub's cache
+    reasons: dict[str, str]  # for each of Config's fields that the plan settles: a sentence with its value and why
+    problems: list[str] = field(default_factory=list)  # a sentence for each thing that does not fit
+    fixes: list[Fix] = field(default_factory=list)  # any one of them is enough
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def fits(self) -> bool:
+        return not self.problems
+
+    @property
+    def strategy(self) -> str:
+        return self.settings.strategy
+
+    @property
+    def quantization(self) -> str:
+        return self.settings.quantization
+
+    @property
+    def peak_bytes(self) -> int:
+        """The most that tensors take on one device."""
+        return sum(self.parts.values())
+
+    def summary(self) -> str:
+        """One line."""
+        ranks = self.settings.num_processes
+        where = f"{ranks} CPU rank{'s' * (ranks > 1)}" if self.device_name == "CPU" else f"{ranks} x {self.device_name}"
+        use = f"{format_size(self.peak_bytes)} of {format_size(self.capacity_bytes)}{' each' * (ranks > 1)}"
+        return f"{'Fits' if self.fits else 'Does not fit'} on {where}: {use}."
+
+    def refusal(self) -> str:
+        """What does not fit, and what would."""
+        lead = ["Any one of these would fit:"] if self.fixes else ["No setting makes it fit. Choose a smaller model."]
+        return "\n".join([*self.problems, *lead, *(f"  - {fix.text}" for fix in self.fixes)])
+
+    def text(self) -> str:
+        lines = [self.summary(), self._bar()]
+        lines += [f"  {PARTS[name]} {name:<12}{format_size(size):>10}" for name, size in self.parts.items()]
+        host = _share(self.host_bytes, self.host_capacity_bytes)
+        download = f" Download: {format_size(self.download_bytes)}." if self.download_bytes else ""
+        lines += [f"Host RAM: {host}. Disk: {_share(self.disk_bytes, self.disk_capacity_bytes)}.{download}", ""]
+        lines += [f"{name:<14}{reason}" for name, reason in self.reasons.items()]
+        lines += [f"Warning: {warning}" for warning in self.warnings]
+        return "\n".join(lines if self.fits else [*lines, "", self.refusal()])
+
+    def __repr__(self) -> str:
+        return self.text()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_json(Path(path), {"version": FORMAT_VERSION, **asdict(self)})
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Plan":
+        try:
+            saved = read_json(Path(path))
+            version = saved.pop("version")
+            if version != FORMAT_VERSION:
+                raise ConfigError(f"{path} has format {version}; this nbkit reads {FORMAT_VERSION}. Upgrade nbkit.")
+            nested = {"settings": Settings(**saved["settings"]), "fixes": [Fix(*fix) for fix in saved["fixes"]]}
+            return cls(**saved | nested)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise ConfigError(f"Cannot read the plan {path} ({error}). Make it again with `nbkit plan`.") from None
+
+    def _bar(self) -> str:
+        """The parts end to end. The closing bracket is the device's capacity, so what does not fit lies past it."""
+        cell = max(self.peak_bytes, self.capacity_bytes, 1) / _BAR_WIDTH
+        letters, total = "", 0
+        for name, size in self.parts.items():
+            total += size
+            letters = letters.ljust(round(total / cell), PARTS[name])
+        edge = round(self.capacity_bytes / cell)
+        return f"[{letters[:edge].ljust(edge, '.')}]{letters[edge:]}"
+
+
+def _share(size: int, capacity: int | None) -> str:
+    return format_size(size) + ("" if capacity is None else f" of {format_size(capacity)}")
