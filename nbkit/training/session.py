@@ -76,7 +76,8 @@ class Session:
         self._num_tokens += tokens
         self.reporter.pulse()
         if self.leader:
-            row = {**metrics, "step": step, "elapsed": self._elapsed, "num_tokens": self._num_tokens}
+            counted = {"num_tokens": self._num_tokens} if self._num_tokens else {}  # TRL's ORPO and SimPO do not count
+            row = {**metrics, "step": step, "elapsed": self._elapsed, **counted}
             self.reporter.events.write("step", metrics=row)
 
     def log_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:

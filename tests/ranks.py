@@ -1,0 +1,93 @@
+"""Training several configs in one launch, since starting the ranks takes far longer than a tiny run."""
+
+import contextlib
+from dataclasses import dataclass
+
+import nbkit
+from nbkit.runs import starting
+from nbkit.runs.events import EventWriter
+from nbkit.runs.folder import RunFolder
+from nbkit.runs.progress import Progress
+
+
+@dataclass
+class Outcome:
+    run: nbkit.Run  # its `status` means nothing, since no supervisor watched it
+    status: str | None
+    error: nbkit.NbkitError | None
+    seen: list  # what each rank's `around` yielded
+
+    @property
+    def losses(self):
+        assert self.error is None
+        return self.run.metrics["loss"].tolist()
+
+    @property
+    def notes(self):
+        return notes(self.run)
+
+
+def train_all(configs, ranks, around=None):
+    """Train each of `configs`, a dict by name, in order. A config whose folder has a checkpoint resumes.
+
+    `around` maps some names to a context manager, which takes the run folder and wraps that training in each rank.
+    """
+    folders = {name: starting.open_folder(config).path for name, config in configs.items()}
+    by_rank = nbkit.launch(_train_each, folders, around or {}, num_processes=ranks)
+    return {
+        name: Outcome(nbkit.Run(folder), *by_rank[0][name][:2], [results[name][2] for results in by_rank])
+        for name, folder in folders.items()
+    }
+
+
+def _train_each(folders, around):
+    from nbkit.training import collectives
+    from nbkit.training.worker import train
+    from nbkit.workers.reporter import Reporter
+
+    results = {}
+    for name, path in folders.items():
+        folder = RunFolder(path)
+        attempt = collectives.gather(len(list(folder.events.glob("*"))))[0]
+        status = seen = None
+        error = collectives.gather(_prepare(folder, attempt) if collectives.rank() == 0 else None)[0]
+        if error is None:
+            try:
+                with around.get(name, lambda _: contextlib.nullcontext())(folder) as seen:
+                    status = train(folder, Reporter(folder, attempt, collectives.rank()), None)
+            except nbkit.NbkitError as raised:
+                error = getattr(nbkit, type(raised).__name__, nbkit.RunError)(str(raised))
+        collectives.barrier()
+        results[name] = status, error, seen
+    return results
+
+
+def _prepare(folder, attempt):
+    from nbkit.training import collectives
+    from nbkit.workers.preparation import prepare
+
+    folder.stop_file.unlink(missing_ok=True)
+    try:
+        prepare(folder, EventWriter(folder, "launcher", attempt), collectives.world_size())
+    except nbkit.NbkitError as error:
+        return error
+    return None
+
+
+def notes(run):
+    progress = Progress(RunFolder(run))
+    progress.update()
+    return "\n".join(note.text for note in progress.notes)
+
+
+def weights(run):
+    from safetensors.torch import load_file
+
+    return {name: tensor for path in run.adapter_dir.glob("*.safetensors") for name, tensor in load_file(path).items()}
+
+
+def assert_same_weights(run, expected, tolerance=1e-5):
+    import torch
+
+    assert weights(expected)
+    torch.testing.assert_close(weights(run), weights(expected), atol=tolerance, rtol=0)
