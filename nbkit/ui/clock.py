@@ -3,6 +3,7 @@
 Colab does not show updates made from a thread, and the Play widget of its ipywidgets 7 cannot be started from the
 kernel. So a CSS animation presses a Refresh button, whose callback redraws and winds the clock again. One tick is
 under way at a time, so none pile up behind a busy kernel, and nothing ticks once the output is gone or out of sight.
+The button shows itself only when ticks are late, as they would be on a page that forbids inline handlers.
 """
 
 import threading
@@ -51,7 +52,7 @@ class Clock:
                 self._wind()
 
     def _wind(self) -> None:
-        self._ticks += 1
+        self._ticks ^= 1  # a change restarts the animations
         self._face.value = _FACE.format(tick=self._ticks, delay=PERIOD - 20)
 
 

@@ -10,7 +10,7 @@ Widget = Any  # ipywidgets has no type annotations
 
 
 class Kit:
-    """Owns a set of widgets. The kernel and the page keep every widget, and its layout and style, until it is closed."""
+    """Owns a set of widgets. The kernel and the page keep each one, and its layout and style, until it is closed."""
 
     def __init__(self) -> None:
         self._layout = ipywidgets.Layout()  # shared, since the stylesheet does the layout

@@ -8,7 +8,7 @@ from itertools import groupby
 
 from nbkit.runs.progress import Row
 from nbkit.ui.draw.markup import block, heading, legend
-from nbkit.ui.draw.style import COLOURS
+from nbkit.ui.draw.style import COLOURS, FONT
 from nbkit.ui.series import Curves, Point
 from nbkit.ui.snapshot import Snapshot
 from nbkit.ui.words import number, percent
@@ -40,7 +40,8 @@ def charts(run: Snapshot, curves: Curves, as_images: bool = False) -> str:
         if any(name in curves for name, _, _ in chart.lines):
             svg = _svg(chart, run, curves, "#8b8f97" if as_images else "currentColor")
             if as_images:  # notebooks that are not trusted lose inline SVG, but keep images
-                svg = f'<img alt="{chart.title}" src="data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}">'
+                encoded = base64.b64encode(svg.encode()).decode()
+                svg = f'<img alt="{chart.title}" src="data:image/svg+xml;base64,{encoded}">'
             drawn.append(block("chart", heading(chart.title, _key(chart, run)), svg))
     return block("charts", *drawn) if drawn else ""
 
@@ -106,7 +107,7 @@ def _svg(chart: Chart, run: Snapshot, curves: Curves, ink: str) -> str:
     dots = (f'<circle cx="{x(step):.1f}" cy="{y(value):.1f}" r="3.2"/>' for step, value in held_out[-200:])
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" '
-        f'aria-label="{chart.title} by step" font-family="system-ui,sans-serif" font-size="11">'
+        f'aria-label="{chart.title} by step" font-family="{FONT}" font-size="11">'
         f'<path d="{grid}" stroke="#888" stroke-opacity=".22"/>'
         f'<g fill="{ink}" text-anchor="middle" class="nbk-axis">{"".join(labels)}</g>'
         f"{''.join(_line(points, colour, x, y) for points, colour in lines)}"

@@ -127,7 +127,7 @@ def _host(machine: Machine) -> str:
 
 
 def machine_line(platform: str, gpus: Sequence[Gpu], host: Host) -> str:
-    """Such as "Kaggle · 2 × Tesla T4 (15.0 GiB) · 29.0 GiB of RAM · 19.5 GiB of disk free"."""
+    """The platform and what it has, in a line."""
     kinds = Counter(f"{gpu.name or 'GPU'} ({size(gpu.total) if gpu.total else 'no reading'})" for gpu in gpus)
     cards = [f"{count} × {kind}" for kind, count in kinds.items()] or ["no GPU, so training runs on the CPU"]
     where = "This machine" if platform == "local" else platform.capitalize()

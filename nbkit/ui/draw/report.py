@@ -44,20 +44,20 @@ def _histogram(data: DataReport) -> str:
         colour = "amber" if data.max_length is not None and high > data.max_length else "blue"
         # Never too short to see, since the one long row is what the reader must not miss.
         height = max(round(60 * total / tallest), 2) if total else 0
+        count, start = f"{total:,}" if total else "", "" if index % every else f"{low:,}"
         columns.append(
-            f'<div title="{low:,} to {high:,} {text(data.unit)}: {total:,}"><span>{f"{total:,}" if total else ""}</span>'
-            f'<i class="nbk-{colour}" style="height:{height}px"></i>'
-            f"<span>{'' if index % every else f'{low:,}'}</span></div>"
+            f'<div title="{low:,} to {high:,} {text(data.unit)}: {total:,}"><span>{count}</span>'
+            f'<i class="nbk-{colour}" style="height:{height}px"></i><span>{start}</span></div>'
         )
-    spread = " · ".join(f"{name} {length:,}" for name, length in data.percentiles.items())
+    spread = " · ".join(f"{name}: {length:,}" for name, length in data.percentiles.items())
     title = heading(f"Prompt plus the longer answer, in {data.unit}", muted(spread))
     return block("part", title, block("histogram", *columns))
 
 
 def _details(data: DataReport) -> list[tuple[str, str]]:
-    rows = [("Longest rows", ", ".join(f"{row} ({length:,} {data.unit})" for row, length in data.longest))]
+    rows = [("Longest", ", ".join(f"row {row} ({length:,})" for row, length in data.longest))]
     if data.limits:
-        rows.append(("Over a max_length of", " · ".join(f"{limit:,}: {over:,}" for limit, over in data.limits)))
+        rows.append(("max_length would cut", " · ".join(f"{over:,} at {limit:,}" for limit, over in data.limits)))
     if data.chosen_longer is not None:
         rows.append(("Chosen is the longer", f"in {data.chosen_longer:.0%} of pairs"))
     rows += [(f"{total:,} dropped", f"{reason} ({describe_rows(at, total)})") for reason, total, at in data.dropped]

@@ -12,22 +12,25 @@ COLOURS = {
     "grey": "#8b8f97a0",
 }
 
+FONT = "-apple-system,BlinkMacSystemFont,Segoe UI,Roboto,Arial,sans-serif"
+
 _PALETTE = "".join(f".nbk i.nbk-{name}{{background:{colour}}}" for name, colour in COLOURS.items())
-_VARIABLES = "".join(f"--nbk-{name}:{colour};" for name, colour in COLOURS.items())
+_VARIABLES = "".join(f"--nbk-{name}:{colour};" for name, colour in COLOURS.items()) + f"--nbk-font:{FONT};"
 
 # Rules start with `.nbk.nbk` where they must outweigh the notebook's own rules for tables, code and widgets.
 _DRAWINGS = """
 .nbk.nbk { --nbk-line: #8b8f9745; --nbk-tint: #8b8f971a; --nbk-mono: ui-monospace, Menlo, Consolas, monospace;
   --nbk-ink: var(--colab-primary-text-color, var(--jp-content-font-color1, currentColor));
-  box-sizing: border-box; width: 100%; max-width: 800px; margin: 0; padding: 16px 18px; overflow: visible;
+  box-sizing: border-box; width: 100%; max-width: 800px; margin: 4px 0; padding: 16px 18px; overflow: visible;
   border: 1px solid var(--nbk-line); border-radius: 10px; color: var(--nbk-ink); container-type: inline-size;
-  font: 13px/1.45 system-ui, -apple-system, "Segoe UI", Roboto, "Liberation Sans", sans-serif;
+  font: 13px/1.45 var(--nbk-font);
   font-variant-numeric: tabular-nums; text-align: left; overflow-wrap: anywhere; }
 .nbk b { font-weight: 600; }
 .nbk-muted, .nbk-caption, .nbk.nbk .nbk-facts th { color: color-mix(in srgb, var(--nbk-ink) 68%, transparent); }
-.nbk.nbk code { font: 12px var(--nbk-mono); background: var(--nbk-tint); color: inherit; padding: 1px 4px;
+.nbk.nbk.nbk code { font: 12px var(--nbk-mono); background: var(--nbk-tint); color: inherit; padding: 1px 4px;
   border-radius: 4px; }
-.nbk-title, .nbk-heading, .nbk-caption { display: flex; justify-content: space-between; align-items: baseline; gap: 12px; }
+.nbk-title, .nbk-heading, .nbk-caption { display: flex; justify-content: space-between; align-items: baseline;
+  gap: 12px; }
 .nbk-title > b { font-size: 15px; }
 .nbk-heading > :last-child { flex: none; }
 .nbk-aside { font-size: 12px; }
@@ -55,21 +58,22 @@ _DRAWINGS = """
 .nbk .nbk-peak { border-left: 2px solid var(--nbk-ink); }
 .nbk .nbk-planned { border-left: 2px solid var(--nbk-amber); }
 .nbk .nbk-limit { border-left: 2px solid var(--nbk-red); }
-.nbk-legend { display: flex; flex-wrap: wrap; gap: 0 12px; font-size: 11.5px; white-space: nowrap; }
+.nbk-legend { display: flex; flex-wrap: wrap; gap: 0 14px; font-size: 12px; white-space: nowrap; }
 .nbk-legend i { display: inline-block; width: 8px; height: 8px; margin-right: 4px; border-radius: 2px; }
 .nbk-legend i:is(.nbk-peak, .nbk-planned, .nbk-limit) { width: 0; height: 10px; margin-bottom: -1px; border-radius: 0; }
 .nbk-legend i.nbk-round { border-radius: 50%; }
 .nbk-bar + .nbk-legend { margin-top: 6px; }
 .nbk-memory, .nbk-charts { margin-top: 14px; padding-top: 12px; border-top: 1px solid var(--nbk-line); }
 .nbk-device { display: grid; grid-template-columns: minmax(0, 1fr) 184px; gap: 2px 20px; }
-.nbk-device:not(:first-child) { margin-top: 10px; }
+.nbk-device:not(:first-child) { margin-top: 12px; }
 .nbk-device > .nbk-legend { grid-column: 1 / -1; }
 .nbk-pair { display: grid; grid-template-columns: repeat(2, minmax(0, 1fr)); gap: 20px; }
 .nbk-timeline { display: flex; flex-direction: column-reverse; justify-content: flex-end; }
-.nbk.nbk .nbk-timeline svg { display: block; width: 100%; height: 22px; background: var(--nbk-tint); border-radius: 3px; }
+.nbk.nbk .nbk-timeline svg { display: block; width: 100%; height: 20px; background: var(--nbk-tint);
+  border-radius: 3px; }
 .nbk-timeline polygon { fill: var(--nbk-blue); opacity: .2; }
 .nbk-timeline polyline { fill: none; stroke: var(--nbk-blue); stroke-width: 1.3; vector-effect: non-scaling-stroke; }
-.nbk-caption { font-size: 10.5px; line-height: 14px; min-height: 14px; gap: 4px; white-space: nowrap; }
+.nbk-caption { font-size: 11px; line-height: 14px; min-height: 16px; gap: 4px; white-space: nowrap; }
 .nbk-charts { display: grid; grid-template-columns: repeat(2, minmax(0, 1fr)); gap: 10px 20px; }
 .nbk-chart .nbk-heading { flex-wrap: wrap; gap: 0 8px; }
 .nbk.nbk .nbk-chart :is(svg, img) { display: block; width: 100%; height: auto; margin: 4px 0 0; background: none; }
@@ -79,7 +83,7 @@ _DRAWINGS = """
 .nbk.nbk.nbk :is(tr, th, td) { padding: 2px 20px 2px 0; border: 0; background: none; max-width: none;
   text-align: left; vertical-align: top; font-weight: 400; line-height: 1.45; }
 .nbk.nbk .nbk-facts th { white-space: nowrap; }
-.nbk-folds { margin-top: 12px; }
+.nbk-folds { margin: 12px 0 -8px; }
 .nbk-folds > .nbk-fold { border-top: 1px solid var(--nbk-line); }
 .nbk-folds > .nbk-fold[open] { padding-bottom: 12px; }
 .nbk-fold > summary { display: block; padding: 7px 0; cursor: pointer; user-select: none; white-space: nowrap;
@@ -88,7 +92,7 @@ _DRAWINGS = """
 .nbk-fold > summary::before { content: ""; display: inline-block; width: 5px; height: 5px; margin: 0 10px 2px 2px;
   border: solid currentColor; border-width: 0 1.5px 1.5px 0; transform: rotate(-45deg); opacity: .6; }
 .nbk-fold[open] > summary::before { transform: rotate(45deg); }
-.nbk-fold > summary > span { margin-left: 6px; font-size: 12px; }
+.nbk-fold > summary > span { float: right; font-size: 12px; }
 .nbk.nbk.nbk .nbk-lines { margin: 0; padding: 8px 10px; border-radius: 6px; background: var(--nbk-tint);
   color: inherit; font: 12px/1.5 var(--nbk-mono); white-space: pre-wrap; }
 .nbk-scroll, .nbk-log > .widget-html-content { display: flex; flex-direction: column-reverse; max-height: 240px;
@@ -102,7 +106,7 @@ _DRAWINGS = """
 .nbk-histogram i { display: block; border-radius: 2px 2px 0 0; }
 .nbk-histogram span { display: block; height: 16px; white-space: nowrap; text-align: center; opacity: .68; }
 .nbk-histogram span:last-child { text-align: left; border-top: 1px solid var(--nbk-line); }
-.nbk-footer { padding-top: 8px; border-top: 1px solid var(--nbk-line); }
+.nbk-footer { margin: 8px 0 -6px; padding-top: 8px; border-top: 1px solid var(--nbk-line); }
 .nbk.nbk mark { color: inherit; background: #1aa69438; border-radius: 2px; }
 @container (max-width: 520px) { .nbk-charts, .nbk-device { grid-template-columns: minmax(0, 1fr); } }
 """
@@ -112,18 +116,20 @@ _WIDGETS = """
 .nbk.nbk :is(.widget-html, .widget-html-content) { min-width: 0; font: inherit; color: inherit; }
 .nbk.nbk.nbk .nbk-hidden, .nbk.nbk-hidden { display: none; }
 .nbk.nbk .nbk-section { border-top: 1px solid var(--nbk-line); }
-.nbk.nbk .nbk-folds { margin-top: 12px; }
+.nbk.nbk .nbk-folds { margin: 12px 0 -8px; }
 .nbk.nbk .nbk-section > .nbk-body { padding-bottom: 12px; }
 .nbk.nbk .nbk-section:not(:has(> .nbk-handle details[open])) > .nbk-body { display: none; }
-.nbk-section { position: relative; }
+.nbk-section, .nbk-top { position: relative; }
 .nbk.nbk .nbk-remark { position: absolute; top: 8px; right: 0; max-width: 70%; font-size: 12px; pointer-events: none; }
 .nbk-remark > .widget-html-content { overflow: hidden; white-space: nowrap; text-overflow: ellipsis; }
 .nbk.nbk .nbk-row { align-items: center; gap: 8px; }
 .nbk.nbk .nbk-row > .nbk-grow { flex: 1 1 0; width: auto; min-width: 0; }
 .nbk.nbk .nbk-top { align-items: flex-start; }
+.nbk.nbk .nbk-top > .nbk-clockwork { position: absolute; top: 24px; right: 0; }
 .nbk.nbk.nbk .nbk-top button { height: 24px; }
 .nbk.nbk.nbk button { width: auto; height: 30px; margin: 0; padding: 0 14px; border: 1px solid var(--nbk-line);
   border-radius: 6px; background: none; color: inherit; box-shadow: none; font: inherit; outline-offset: 1px; }
+.nbk.nbk.nbk.nbk button { line-height: 1; }
 .nbk.nbk.nbk button:hover:enabled { background: var(--nbk-tint); }
 .nbk.nbk.nbk button:focus:not(:focus-visible) { outline: none; }
 .nbk.nbk.nbk button.nbk-primary, .nbk.nbk.nbk button.nbk-primary:hover:enabled { padding: 0 26px;
@@ -131,20 +137,26 @@ _WIDGETS = """
 .nbk.nbk.nbk button.nbk-refresh { padding: 0 8px; border-color: transparent; font-size: 12px; opacity: .7; }
 .nbk-clock { position: absolute; animation: nbk-clock 20s steps(1) infinite; }
 @keyframes nbk-clock { to { visibility: hidden; } }
+.nbk-clockwork:has([data-tick="0"]) button { animation: nbk-on-time-0 6s; }
+.nbk-clockwork:has([data-tick="1"]) button { animation: nbk-on-time-1 6s; }
+@keyframes nbk-on-time-0 { from, to { visibility: hidden; } }
+@keyframes nbk-on-time-1 { from, to { visibility: hidden; } }
 """
 
 _FORM = """
 .nbk.nbk .nbk-fields { --label: 132px; }
 .nbk.nbk .nbk-first { margin-top: 14px; }
-.nbk.nbk .nbk-control { width: 100%; height: auto; align-items: flex-start; }
+.nbk.nbk .nbk-control { display: flex; flex-direction: row; width: 100%; height: auto; align-items: flex-start; }
 .nbk.nbk .nbk-control > label { flex: none; width: var(--label); margin: 0; color: inherit; font: inherit;
   line-height: 30px; height: 30px; text-align: left; }
 .nbk.nbk.nbk :is(input[type=text], select, textarea) { box-sizing: border-box; height: 30px; min-width: 0;
   padding: 0 9px; border: 1px solid var(--nbk-line); border-radius: 6px; background-color: transparent;
   color: inherit; font: inherit; }
-.nbk.nbk.nbk select { padding-right: 24px; text-overflow: ellipsis; }
+.nbk.nbk.nbk.nbk.nbk select { padding-right: 26px; text-overflow: ellipsis; appearance: none;
+  background: no-repeat right 9px center / 10px url("data:image/svg+xml,%3Csvg xmlns='http://www.w3.org/2000/svg'
+  viewBox='0 0 10 6'%3E%3Cpath d='M1 1l4 4 4-4' fill='none' stroke='%238b8f97' stroke-width='1.5'/%3E%3C/svg%3E"); }
 .nbk.nbk.nbk option { background: var(--colab-primary-surface-color, var(--jp-layout-color1, Canvas)); }
-.nbk.nbk.nbk textarea { height: 58px; padding: 6px 9px; font: 12px/1.5 var(--nbk-mono); resize: vertical; }
+.nbk.nbk.nbk.nbk.nbk textarea { height: 52px; padding: 6px 9px; font: 12px/1.5 var(--nbk-mono); resize: vertical; }
 .nbk.nbk.nbk :is(input[type=text], select, textarea):focus { border-color: var(--nbk-blue); outline: none; }
 .nbk.nbk.nbk ::placeholder { color: inherit; opacity: .5; }
 .nbk.nbk.nbk .nbk-wrong :is(input, select, textarea), .nbk.nbk.nbk .nbk-wrong :is(input, select, textarea):focus {
@@ -161,7 +173,7 @@ _FORM = """
 .nbk.nbk .nbk-found { width: 150px; height: 30px; }
 .nbk.nbk .nbk-help { margin: 3px 0 10px var(--label); font-size: 12px; }
 .nbk-problem { color: color-mix(in srgb, var(--nbk-red) 80%, var(--nbk-ink)); }
-.nbk.nbk .nbk-grid { display: grid; grid-template-columns: minmax(0, 1fr) minmax(0, 1fr); gap: 6px 14px;
+.nbk.nbk .nbk-grid { display: grid; grid-template-columns: minmax(0, 8fr) minmax(0, 9fr); gap: 6px 14px;
   align-items: center; }
 .nbk.nbk .nbk-grid > .nbk-help { margin: 0; line-height: 1.3; }
 .nbk.nbk .nbk-grid > .nbk-wide { grid-column: 1 / -1; }
@@ -169,6 +181,10 @@ _FORM = """
 .nbk.nbk .nbk-indented { margin-left: var(--label); }
 .nbk.nbk .nbk-menus { padding-top: 10px; border-top: 1px dashed var(--nbk-line); }
 .nbk-code .nbk-lines { user-select: all; }
+@container (max-width: 560px) {
+  .nbk.nbk .nbk-grid { grid-template-columns: minmax(0, 1fr); gap: 2px; }
+  .nbk.nbk .nbk-grid > .nbk-help { margin: 0 0 8px var(--label); }
+  .nbk.nbk .nbk-found { width: 96px; } }
 """
 
 

@@ -30,11 +30,15 @@ class Found:
 def discover(places: Iterable[Path] | None = None) -> Found:
     """Shallow finds come first. Those in the working folder are named relative to it."""
     found = Found()
+    seen: set[str] = set()  # links can lead in circles
     for place in (KAGGLE_INPUT, Path()) if places is None else places:
         deadline = time.monotonic() + _SECONDS
         queue = deque([(place, 0)])
         while queue and time.monotonic() < deadline:
             folder, depth = queue.popleft()
+            if (real := os.path.realpath(folder)) in seen:
+                continue
+            seen.add(real)
             below = _look(folder, found, is_root=depth == 0)
             queue.extend((child, depth + 1) for child in below if depth < _DEEPEST)
     return found

@@ -13,7 +13,7 @@ from nbkit.ui.kit import Kit, Widget, mark, show
 from nbkit.ui.words import METHOD_NAMES, plain
 
 _BOXES = {"line": ipywidgets.Text, "paragraph": ipywidgets.Textarea, "mapping": ipywidgets.Textarea}
-_EXAMPLES = {"trainer_args": "lr_scheduler_type: cosine", "columns": "prompt: question"}
+_EXAMPLES = {"trainer_args": "such as  warmup_steps: 10", "columns": "such as  prompt: question"}
 _SECRET = "held a secret, which was removed because notebooks can save their widgets. Set HF_TOKEN instead."
 
 

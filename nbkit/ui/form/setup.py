@@ -26,6 +26,8 @@ class Setup:
         self.editor = Editor(kit, self._changed)
         self._outlook = Outlook(kit)
         self._message = kit.html()
+        # Start and the outlook often find the same fault, and it should be said once.
+        self._message.observe(lambda change: show(self._outlook.problem, not change.new), "value")
         self._code = kit.html(classes="code")
         self._start = kit.button("Start", start, "primary")
         machine = machine_line(current_platform(), read_gpus(), read_host(Path.cwd()))

@@ -1,0 +1,117 @@
+"""Run folders written by hand, for views to follow."""
+
+import math
+import random
+import subprocess
+from dataclasses import asdict
+
+from nbkit.config import Config
+from nbkit.data.report import Bin, DataReport, Drop, Limit, LongRow, Span
+from nbkit.runs.events import EventWriter
+from nbkit.runs.folder import RunFolder
+from nbkit.runs.job import Job
+from nbkit.runs.processes import ProcessId
+
+GIB = 2**30
+MARKUP = '<img src=x onerror="window.attacked=1"><b id="injected">$x$</b>'
+
+
+def metrics(step, noise=None):
+    """A row like a healthy run's."""
+    learnt, jitter = 1 - math.exp(-step / 150), noise.gauss(0, 1) if noise else 0
+    return {
+        "step": step,
+        "elapsed": 2.0 * step,
+        "num_tokens": 1000 * step,
+        "loss": 1.9 - 0.8 * learnt + 0.06 * jitter,
+        "rewards/margins": 0.4 * learnt - 0.02 * jitter,
+        "rewards/accuracies": min(1, 0.5 + 0.35 * learnt - 0.06 * jitter),
+        "logps/chosen": -1.8 + 0.7 * learnt + 0.03 * jitter,
+        "logps/rejected": -1.9 - 0.9 * learnt + 0.05 * jitter,
+    }
+
+
+def data_report(content="Paris."):
+    prompt = Span("<|im_start|>user\nThe capital of France?<|im_end|>\n<|im_start|>assistant\n", False)
+    return DataReport(
+        source="pairs.jsonl",
+        layout="plain",
+        unit="tokens",
+        train_count=950,
+        eval_count=50,
+        dropped=[Drop("identical answers", 2, [7, 19])],
+        max_length=511,
+        cut_count=9,
+        histogram=[Bin(64 * i, 64 * i + 63, n) for i, n in enumerate([90, 380, 270, 130, 70, 31, 14, 6, 8, 0, 0, 1])],
+        percentiles={"50%": 131, "90%": 290, "99%": 505, "max": 760},
+        means={"prompt": 52.2, "chosen": 101.4, "rejected": 77.9},
+        longest=[LongRow(214, 760), LongRow(88, 570)],
+        limits=[Limit(256, 130), Limit(512, 9)],
+        chosen_longer=0.93,
+        sample_row=1,
+        sample={"chosen": [prompt, Span(f"{content}<|im_end|>", True)], "rejected": [prompt, Span("Lyon.", True)]},
+        warnings=["The chosen answer is the longer in 93% of pairs, so the model may learn to write at length."],
+    )
+
+
+class ScriptedRun:
+    def __init__(self, path, kind="train", cards=(None, None), model="owner/model", deadline=None):
+        """`cards` has each rank's GPU, by UUID, or None for the CPU."""
+        self.folder = RunFolder(path)
+        self.folder.create(kind, ranks=len(cards))
+        if kind == "train":
+            Config(model=model, data="pairs.jsonl").save(self.folder.config_file)
+        self.step = 0
+        self._noise = random.Random(0)
+        self._stand_in = subprocess.Popen(["cat"], stdin=subprocess.PIPE)  # lives until its input is closed
+        process = asdict(ProcessId.of(self._stand_in.pid))
+        self.supervisor = EventWriter(self.folder, "supervisor", 1)
+        self.supervisor.write("start", home=str(self.folder.path), deadline=deadline, process=process)
+        self.ranks = [EventWriter(self.folder, f"rank-{rank}", 1, rank) for rank in range(len(cards))]
+        for writer, uuid in zip(self.ranks, cards, strict=True):
+            writer.write("rank", process=process, device="Tesla T4" if uuid else "cpu", uuid=uuid)
+
+    def __fspath__(self):
+        return str(self.folder.path)
+
+    def job(self):
+        return Job(self.folder)
+
+    def phase(self, name):
+        for writer in self.ranks:
+            writer.write("phase", phase=name)
+
+    def begin(self, total, step=0):
+        self.step = step
+        self.phase("training")
+        self.ranks[0].write("begin", total_steps=total, step=step)
+
+    def train(self, steps=1, **changes):
+        for _ in range(steps):
+            self.step += 1
+            self.ranks[0].write("step", metrics=metrics(self.step, self._noise) | changes)
+
+    def evaluate(self, **scores):
+        row = scores or {f"eval_{name}": value for name, value in metrics(self.step).items()}
+        self.ranks[0].write("evaluation", metrics={**row, "step": self.step})
+
+    def memory(self, rank, **gibibytes):
+        self.ranks[rank].write("memory", **{part: int(size * GIB) for part, size in gibibytes.items()})
+
+    def print(self, rank, text):
+        with self.folder.log_file(rank).open("ab") as log:
+            log.write(text if isinstance(text, bytes) else text.encode())
+
+    def report(self, report):
+        self.folder.data.mkdir(exist_ok=True)
+        report.save(self.folder.data / "report.json")
+
+    def end(self, status="finished", **failure):
+        if status != "failed" and self.step:
+            self.folder.adapter.mkdir(exist_ok=True)
+        self.supervisor.write("end", status=status, failure=failure or None)
+        self.vanish()
+
+    def vanish(self):
+        self._stand_in.stdin.close()
+        self._stand_in.wait()

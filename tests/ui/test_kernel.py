@@ -1,0 +1,147 @@
+"""What a real kernel sends to its page."""
+
+import os
+from pathlib import Path
+
+import pytest
+from jupyter_client.manager import KernelManager
+
+from tests.ui.reading import Page
+
+WIDGET = "application/vnd.jupyter.widget-view+json"
+SETUP = """
+import os, sys, tempfile, threading, time
+from nbkit.ui.form import Form
+from nbkit.ui.monitor import Monitor
+from nbkit.ui.views import open_view
+from tests.ui.reading import find, page, press
+from tests.ui.scripted import ScriptedRun
+import nbkit
+
+config = nbkit.Config(model="m", data="d")
+
+def start(_=None, kind="train"):
+    return ScriptedRun(tempfile.mkdtemp(dir="."), kind)
+
+def watch(kind="train"):
+    run = start(kind=kind)
+    view = open_view(run.job())
+    run.train(3)
+    run.print(1, "hello\\n")
+    view.refresh()
+    run.end()
+    view.close()
+"""
+
+
+class Kernel:
+    def __init__(self, client):
+        self._client = client
+        self.widgets = 0  # how many the page holds
+
+    def run(self, code, cell="cell", attended=True):
+        """The outputs of a cell, as (type, content)."""
+        request = self._client.session.msg(
+            "execute_request", {"code": code, "silent": False, "allow_stdin": attended}, metadata={"cellId": cell}
+        )
+        self._client.shell_channel.send(request)
+        outputs = []
+        while True:
+            message = self._client.get_iopub_msg(timeout=120)
+            kind, content = message["msg_type"], message["content"]
+            self.widgets += {"comm_open": 1, "comm_close": -1}.get(kind, 0)
+            assert kind != "error", "\n".join(content["traceback"])
+            if kind in ("stream", "display_data", "update_display_data", "execute_result"):
+                outputs.append((kind, content))
+            if content.get("execution_state") == "idle" and message["parent_header"].get("msg_id") == request["msg_id"]:
+                return outputs
+
+    def ask(self, expression):
+        return self.run(f"print({expression})", cell="question")[0][1]["text"].strip()
+
+
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    manager = KernelManager()
+    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    manager.start_kernel(cwd=tmp_path_factory.mktemp("kernel"), env=env)
+    client = manager.client()
+    client.start_channels()
+    try:
+        client.wait_for_ready(timeout=120)
+        kernel = Kernel(client)
+        kernel.run(SETUP)
+        yield kernel
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+
+
+def test_showing_the_form_imports_no_torch(kernel):
+    outputs = kernel.run("nbkit.form()", cell="first")
+    assert WIDGET in outputs[0][1]["data"]
+    assert kernel.ask("{'torch', 'transformers', 'datasets', 'pandas'} & set(sys.modules)") == "set()"
+
+
+def test_a_blocking_panel_is_replaced_by_a_static_summary(kernel):
+    before = kernel.widgets
+    (_, panel), (kind, summary) = kernel.run("watch()")
+    assert WIDGET in panel["data"]
+    assert kind == "update_display_data" and summary["transient"] == panel["transient"]
+    assert set(summary["data"]) == {"text/html", "text/plain"}
+    assert "Finished 3 steps" in Page(summary["data"]["text/html"]).text
+    assert "Finished 3 steps" in summary["data"]["text/plain"]
+    assert kernel.widgets == before
+
+
+def test_a_launchs_prints_are_ordinary_output_beside_the_panel(kernel):
+    assert [content["text"] for kind, content in kernel.run("watch('launch')") if kind == "stream"] == [
+        "[rank 1] hello\n"
+    ]
+
+
+@pytest.mark.parametrize("place", ["Kaggle's batch", "nbconvert"])
+def test_with_nobody_there_progress_is_plain_and_the_summary_is_kept(kernel, place):
+    code = "watch(); display(Form(config, start), Monitor())"
+    if place == "nbconvert":
+        outputs = kernel.run(code, attended=False)
+    else:
+        outputs = kernel.run(f"os.environ['KAGGLE_KERNEL_RUN_TYPE'] = 'Batch'\n{code}")
+        kernel.run("del os.environ['KAGGLE_KERNEL_RUN_TYPE']")
+    printed = "".join(content["text"] for kind, content in outputs if kind == "stream")
+    assert "step 3  loss" in printed and "run = nbkit.train(" in printed and "Host RAM" in printed
+    assert [set(content["data"]) for kind, content in outputs if kind != "stream"] == [{"text/html", "text/plain"}]
+
+
+@pytest.mark.parametrize("named", [True, False], ids=["cells have ids", "cells have none"])
+def test_running_a_cell_again_and_again_leaves_nothing_behind(kernel, named):
+    def leftovers(times):
+        for _ in range(times):
+            kernel.run("display(Form(config, start), Monitor()); watch()", cell="again" if named else None)
+        threads = kernel.ask("time.sleep(0.5) or threading.active_count()")
+        hooks = kernel.ask("sum(map(len, get_ipython().events.callbacks.values()))")
+        return kernel.widgets, threads, hooks
+
+    assert leftovers(5) == leftovers(45 if named else 5)
+
+
+def test_running_the_forms_cell_again_rejoins_its_run(kernel):
+    kernel.run("form = Form(config, start); press(form.widget, 'Start'); run = form.run", cell="form")
+    (_, _), (_, slot) = kernel.run("form = Form(config, start); form", cell="form")
+    assert kernel.ask("form.run is run, find(form.widget, 'Stop') is not None") == "True True"
+    [(_, summary)] = kernel.run("run.train(2); run.end(); press(form.widget, 'Refresh')")
+    assert summary["transient"] == slot["transient"] and "Finished 2 steps" in summary["data"]["text/plain"]
+
+
+def test_the_monitor_goes_on_while_another_cell_runs_except_on_colab(kernel):
+    busy = """
+shown, until = page(monitor.widget).html, time.time() + {}
+while page(monitor.widget).html == shown and time.time() < until:
+    time.sleep(0.1)
+print(page(monitor.widget).html != shown)
+"""
+    kernel.run("monitor = Monitor(); monitor", cell="monitor")
+    assert kernel.run(busy.format(60))[0][1]["text"].strip() == "True"
+    kernel.run("os.environ['COLAB_RELEASE_TAG'] = 'x'; monitor = Monitor(); monitor", cell="monitor")
+    kernel.run("del os.environ['COLAB_RELEASE_TAG']")
+    assert kernel.run(busy.format(1.5))[0][1]["text"].strip() == "False"
