@@ -6,13 +6,14 @@ from typing import Any, NamedTuple, TypeVar
 from nbkit.data import names
 from nbkit.data.layouts import Layout
 from nbkit.data.ledger import Dropped, Ledger
-from nbkit.data.messages import Message, as_history, as_messages, as_text, message, spells_messages
-from nbkit.data.transcripts import is_templated, is_transcript, parse_transcript, split_shared
+from nbkit.data.messages import Turns, as_history, as_messages, as_text, message, spells_messages
+from nbkit.data.transcripts import from_whole_texts
 from nbkit.data.values import BadValue, Cells, is_blank, parse_cell
 from nbkit.data.winners import comparable
 
 T = TypeVar("T")
-Turns = list[Message]
+
+_ASKERS = ("system", "user")
 
 
 class Pair(NamedTuple):
@@ -41,13 +42,12 @@ class _Converter:
         answers = self._answers()
         if not first_wins:
             answers.reverse()
-        if chosen_only and not all(answers[1:]):
+        if chosen_only:
             del answers[1:]
         if not all(answers):
             raise Dropped("null answer" if None in answers else "empty answer")
-        prompt, replies = _separate(self._prompt(), [answer for answer in answers if answer])
-        prompt = self._with_context(prompt)
-        replies = replies[:1] if chosen_only else replies
+        prompt, replies = self._separate(self._prompt(), [answer for answer in answers if answer])
+        prompt = self._with_context(self._before_answer(prompt, replies))
         _check(prompt, replies)
         self._repair_surrogates(prompt, *replies)
         self._compare_scores()
@@ -103,10 +103,43 @@ class _Converter:
         if self.layout.prompt is None:
             return []
         prompt = self._read(self.layout.prompt, lambda value: as_messages(value, "user"), self.layout.shape == "turns")
+        for name in self.layout.unused:
+            if not is_blank(self.cells.get(name)) and self.cells[name] != self.cells.get(self.layout.prompt):
+                advice = f'To join it to `{self.layout.prompt}`, set columns={{"input": "{name}"}}.'
+                self.ledger.flag(f"`{name}` is filled but not used. {advice}", self.row)
         addition = self._read(self.layout.addition, as_text) if self.layout.addition else None
         if addition and addition.strip():
             *earlier, last = prompt or [message("user", "")]
             return [*earlier, message(last["role"], f"{last['content']}\n{addition}" if last["content"] else addition)]
+        return prompt
+
+    def _separate(self, prompt: Turns | None, answers: list[Turns]) -> tuple[Turns, list[Turns]]:
+        """Take the prompt out of answers that repeat or contain it."""
+        prompt, answers = from_whole_texts(prompt, answers)
+        if all(answer[0]["role"] not in _ASKERS for answer in answers):
+            if prompt is None:
+                raise Dropped("null prompt")
+            return prompt, answers
+        given = prompt or []
+        if len(answers) == 1 and answers[0][-1]["role"] != "assistant":
+            last = max((at for at, turn in enumerate(answers[0]) if turn["role"] == "assistant"), default=None)
+            if last is not None:
+                self.ledger.flag("the turns after the last answer were left out.", self.row)
+                answers = [answers[0][: last + 1]]
+        own, replies = _where_they_part([turns if turns[0]["role"] in _ASKERS else given + turns for turns in answers])
+        if given[-len(own) :] == own:
+            return given, replies
+        if given and given[-1]["role"] != "user" and own[0]["role"] != "system" and own[0] != given[0]:
+            return given + own, replies
+        if given and not any(given[-1]["content"].strip() in turn["content"] for turn in own):
+            self.ledger.flag(f"`{self.layout.prompt}` differs from the conversations' prompt, which is used.", self.row)
+        return own, replies
+
+    def _before_answer(self, prompt: Turns, replies: list[Turns]) -> Turns:
+        if prompt[-1:] in replies:  # a column of conversations that also holds one of the answers
+            return prompt[:-1]
+        if prompt and prompt[-1]["role"] == "assistant":
+            self.ledger.flag("the prompt ends with an assistant turn, so the answer is a second one.", self.row)
         return prompt
 
     def _with_context(self, prompt: Turns) -> Turns:
@@ -148,33 +181,14 @@ def _as_ranking(value: Any) -> list[Turns]:
     return [as_messages(answer, "assistant") for answer in (value if isinstance(value, list) else [value])]
 
 
-def _bare_text(turns: Turns | None, role: str) -> str:
-    return turns[0]["content"] if turns and len(turns) == 1 and turns[0]["role"] == role else ""
-
-
-def _separate(prompt: Turns | None, answers: list[Turns]) -> tuple[Turns, list[Turns]]:
-    """Take the prompt out of answers that repeat or contain it."""
-    question, texts = _bare_text(prompt, "user"), [_bare_text(answer, "assistant") for answer in answers]
-    shared = split_shared(texts[0], texts[-1]) if texts[0] and texts[-1] else None
-    if shared and (not prompt or question.strip() in shared[0]):
-        question, texts = shared[0], list(shared[1 : 1 + len(texts)])
-        prompt, answers = [message("user", question)], [[message("assistant", text)] for text in texts]
-    if question.rstrip().endswith("Assistant:") and is_transcript(question) and not is_templated(question):
-        replies = [[{**turn, "content": turn["content"].removeprefix(" ")} for turn in answer] for answer in answers]
-        return parse_transcript(question.rstrip())[:-1], replies
-    if not any(answer[0]["role"] in ("system", "user") for answer in answers):
-        if prompt is None:
-            raise Dropped("null prompt")
-        return prompt, answers
-    # Whole conversations. The prompt ends where they part, or before their last turn.
-    length = 0
-    while all(length < len(answer) - 1 and answer[length] == answers[0][length] for answer in answers):
+def _where_they_part(conversations: list[Turns]) -> tuple[Turns, list[Turns]]:
+    first, length = conversations[0], 0
+    while all(length < len(turns) - 1 and turns[length] == first[length] for turns in conversations):
         length += 1
-    if any(answer[length]["role"] != "assistant" for answer in answers):
-        raise Dropped("different prompts" if answers[0][: length + 1] != answers[-1][: length + 1] else "empty answer")
-    own = answers[0][:length]
-    leads_in = prompt and prompt[-1]["role"] != "user" and own[:1] != prompt[:1] and own[0]["role"] != "system"
-    return (prompt + own if prompt and leads_in else own), [answer[length:] for answer in answers]
+    if any(turns[length]["role"] != "assistant" for turns in conversations):
+        shortest = min(map(len, conversations))
+        raise Dropped("empty answer" if first[:shortest] == conversations[-1][:shortest] else "different prompts")
+    return first[:length], [turns[length:] for turns in conversations]
 
 
 def _check(prompt: Turns, replies: list[Turns]) -> None:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from nbkit.data.memory import dataset_rows
 from nbkit.data.splits import choose_split
 from nbkit.errors import DataError
 
@@ -16,16 +17,15 @@ def read_hub(source: str, split: str | None, stream: bool) -> Iterator[Any]:
 
     repository, _, config = source.partition(":")
     try:
-        # Opening a stream downloads nothing, so a wrong split is refused before a download starts.
-        streams = datasets.load_dataset(repository, config or None, streaming=True)
-    except Exception as error:
-        if stream:
-            raise _explained(error, source) from error
-        streams = None  # offline, where an earlier download may still serve
-    try:
-        name = None if streams is None else choose_split(split, list(streams), source)
-        splits = streams if stream else datasets.load_dataset(repository, config or None)
-        yield from splits[name or choose_split(split, list(splits), source)]
+        try:
+            # Opening a stream downloads nothing, so a wrong split is refused before a download starts.
+            splits = datasets.load_dataset(repository, config or None, streaming=True)
+            choose_split(split, list(splits), source)
+        except (ConnectionError, NotImplementedError):  # an earlier download may serve, and a tar cannot be streamed
+            stream = False
+        if not stream:
+            splits = datasets.load_dataset(repository, config or None)
+        yield from dataset_rows(splits[choose_split(split, list(splits), source)])
     except DataError:
         raise
     except Exception as error:  # the network, the Hub and each file format raise their own kinds

@@ -1,16 +1,16 @@
 """Recognising which column holds what. Where that is open to doubt, the user is asked."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from nbkit.data import names, winners
-from nbkit.data.mapping import MAPPING_KEYS, VALUE_KEYS, named_columns
-from nbkit.data.messages import spells_messages
+from nbkit.data.ledger import Dropped
+from nbkit.data.mapping import MAPPING_KEYS, VALUE_KEYS, mapping_advice, named_columns
+from nbkit.data.messages import as_messages, spells_messages
 from nbkit.data.transcripts import is_templated, is_transcript
-from nbkit.data.values import Cells, is_blank
+from nbkit.data.values import BadValue, Cells, is_blank, parse_cell
 from nbkit.errors import DataError
 
 __all__ = ["MAPPING_KEYS", "VALUE_KEYS", "Layout", "recognise"]
@@ -31,7 +31,7 @@ class Layout:
     scores: tuple[str, str] | None = None  # only compared, for a warning
     spelled: set[str] = field(default_factory=set)  # the columns that hold messages as JSON or Python text
     refused: list[str] = field(default_factory=list)  # the columns that must be empty
-    notes: list[str] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)  # other columns that could be the prompt or a part of it
 
     @property
     def paired(self) -> bool:
@@ -45,28 +45,6 @@ class Layout:
 def recognise(titles: Mapping[str, str], sample: Sequence[Cells], mapping: Mapping[str, Any], source: str) -> Layout:
     """`titles` maps each column's key to its name as written. `mapping` comes from `checked_mapping`."""
     return _Recogniser(titles, sample, mapping, source).layout()
-
-
-def mapping_advice(titles: Mapping[str, str]) -> str:
-    """The columns found, and the mapping to write, filled in as far as their names suggest."""
-    prompt = next((titles[name] for name in names.PROMPT if name in titles), "...")
-    verdicts = [title for key, title in titles.items() if re.search("win|label|prefer|better|best|choice|vote", key)]
-    scores = [title for key, title in titles.items() if re.search("score|rating", key)]
-    answers = [t for key, t in titles.items() if re.search("resp|answer|output|compl|^[ab]$", key)]
-    first, second, *_ = [title for title in answers if title not in verdicts + scores] + ["...", "..."]
-    named = {"prompt": prompt, "chosen": "...", "rejected": "..."}
-    for key, aliases in (("chosen", names.CHOSEN), ("rejected", names.REJECTED)):
-        named[key] = next((titles[name] for name in aliases if name in titles), "...")
-    judged = {"prompt": prompt, "answer_a": first, "answer_b": second}
-    if len(scores) == 2 and not verdicts:
-        judged |= {"score_a": scores[0], "score_b": scores[1]}
-    else:
-        judged |= {"winner": verdicts[0] if verdicts else "...", "a_wins": "...", "b_wins": "..."}
-    found = ", ".join(f"`{title:.40}`" for title in list(titles.values())[:40]) or "none"
-    return (
-        f"The columns are: {found}. Say which is which with columns={json.dumps(named, ensure_ascii=False)} or, "
-        f"if a column tells which answer is better, columns={json.dumps(judged, ensure_ascii=False)}."
-    )
 
 
 class _Recogniser:
@@ -86,7 +64,9 @@ class _Recogniser:
         self.free -= set(layout.answers)
         layout.system = self._find("system", names.SYSTEM)
         self._find_prompt(layout)
-        layout.spelled = {name for name in layout.columns if self._mostly(name, spells_messages)}
+        layout.spelled = {
+            name for name in layout.columns if self._mostly(name, spells_messages) or not self._values(name)
+        }
         layout.refused = [name for name in names.MEDIA + names.TEMPLATE_INPUTS if name in self.free]
         if layout.name == "plain":
             layout.name = self._nickname(layout)
@@ -129,13 +109,18 @@ class _Recogniser:
         if chosen or rejected:
             raise self._unclear(f"{self.source} has no column for the {'rejected' if chosen else 'chosen'} answer.")
         if "output" in self.free and self._mostly("output", _is_ranking):
-            return Layout("Alpaca", "ranked", ("output",))
+            return Layout("Alpaca, best first", "ranked", ("output",))
         return None
 
     def _unpaired(self) -> Layout | None:
         answer = self.mapping.get("messages") or self._find("completion", names.COMPLETION)
         answer = answer or self._find("messages", names.CONVERSATION)
         label = self._find("label", names.LABEL)
+        rivals = [
+            name for name in self.free - {answer} if re.search(r"(response|answer|output|completion)_?\w?$", name)
+        ]
+        if label and rivals and "label" not in self.mapping:  # the label may say which of two answers is better
+            return None
         if answer and label:
             return Layout("unpaired, with labels", "labelled", (answer,), lambda cells: winners.is_true(cells, label))
         return Layout("one answer a row", "single", (answer,)) if answer else None
@@ -156,17 +141,13 @@ class _Recogniser:
         layout.history = self._find("history", ("history",))
         if whole or "prompt" in self.mapping:
             return
-        for rival in filled[1:]:
-            if rival == layout.addition or self._values(rival) == self._values(filled[0]):
-                continue
-            both = f"`{self.titles[filled[0]]}` and `{self.titles[rival]}`"
-            if layout.prompt != "prompt":
+        layout.unused = [name for name in names.PROMPT if name in self.free and name != layout.addition]
+        for rival in layout.unused:
+            if layout.prompt != "prompt" and self._values(rival) not in ([], self._values(layout.prompt or "")):
+                both = f"`{self.titles[layout.prompt or '']}` and `{self.titles[rival]}`"
                 raise self._unclear(
                     f'Both {both} in {self.source} could be the prompt; "input" joins one to the other.'
                 )
-            layout.notes.append(
-                f"Of {both}, only the first is used. To join them, set columns={json.dumps({'input': rival})}."
-            )
 
     def _nickname(self, layout: Layout) -> str:
         if layout.prompt is None:
@@ -208,8 +189,8 @@ def _is_flag(value: Any) -> bool:
 
 
 def _holds_prompt(answer: Any) -> bool:
-    if not isinstance(answer, str):
-        return isinstance(answer, list) and len(answer) > 1
-    if spells_messages(answer):
-        return len(re.findall(r"""["'](?:role|from)["']\s*:""", answer, re.IGNORECASE)) > 1
-    return is_transcript(answer) or is_templated(answer)
+    try:
+        turns = as_messages(parse_cell(answer) if spells_messages(answer) else answer, "assistant")
+    except (BadValue, Dropped):  # reported, with its row, when that is reached
+        return not isinstance(answer, dict)
+    return any(t["role"] != "assistant" or is_transcript(t["content"]) or is_templated(t["content"]) for t in turns[:1])

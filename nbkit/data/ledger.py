@@ -1,6 +1,6 @@
 """The record of every row that was dropped or changed, so that none is in silence."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from nbkit.data.report import Drop, counted, describe_rows
 
@@ -18,12 +18,18 @@ class Ledger:
     flagged: dict[str, list[int]] = field(default_factory=dict)
     latest: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    offset: int = 0
+
+    def after(self, rows: int) -> "Ledger":
+        """The same record, for a file whose first row follows so many others."""
+        return replace(self, offset=rows)
 
     def drop(self, reason: str, row: int) -> None:
-        self._count(self.dropped, reason, row)
+        self._count(self.dropped, reason, self.offset + row)
 
     def flag(self, remark: str, row: int) -> None:
         """Count a row that is kept. `remark` follows "In 3 rows (rows 1, 2, 3), "."""
+        row += self.offset
         if row > self.latest.get(remark, 0):  # once a row, however many of its cells earn the remark
             self.latest[remark] = row
             self._count(self.flagged, remark, row)

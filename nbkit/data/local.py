@@ -7,7 +7,7 @@ from typing import Any
 
 from nbkit.data.json_files import read_json
 from nbkit.data.ledger import Ledger
-from nbkit.data.memory import numbered
+from nbkit.data.memory import dataset_rows, numbered
 from nbkit.data.sheets import read_csv, read_xlsx
 from nbkit.data.splits import choose_split, split_of
 from nbkit.data.text_files import open_bytes
@@ -26,13 +26,14 @@ def suffix_of(path: Path) -> str:
 
 
 def data_files(folder: Path) -> list[Path]:
-    """Hidden files are left out: Jupyter keeps old copies there, and Excel its locks."""
+    """Without what tools leave behind: Jupyter's old copies, Excel's locks, the caches of `datasets`, earlier runs."""
     return sorted(
         path
         for path in folder.rglob("*")
         if suffix_of(path) in SUFFIXES
         and path.name not in _METADATA
-        and not any(part.startswith((".", "~$", "__MACOSX")) for part in path.relative_to(folder).parts)
+        and not path.match("cache-*.arrow")
+        and not any(part.startswith((".", "~$", "__MACOSX", "nbkit-runs")) for part in path.relative_to(folder).parts)
         and path.is_file()
     )
 
@@ -130,4 +131,4 @@ def _parquet_rows(path: Path) -> Iterator[Any]:
 def _arrow_rows(path: Path) -> Iterator[Any]:
     import datasets
 
-    yield from datasets.Dataset.from_file(str(path))
+    yield from dataset_rows(datasets.Dataset.from_file(str(path)))

@@ -2,9 +2,12 @@
 
 import difflib
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
+from nbkit.data import names
+from nbkit.data.report import harmless
 from nbkit.data.values import column_key
 from nbkit.errors import DataError
 
@@ -67,6 +70,28 @@ def named_columns(mapping: Mapping[str, Any]) -> list[str]:
     return [name for key, name in mapping.items() if key not in (*VALUE_KEYS, "ignore")] + mapping.get("ignore", [])
 
 
+def mapping_advice(titles: Mapping[str, str]) -> str:
+    """The columns found, and the mapping to write, filled in as far as their names suggest."""
+    prompt = next((titles[name] for name in names.PROMPT if name in titles), "...")
+    verdicts = [title for key, title in titles.items() if re.search("win|label|prefer|better|best|choice|vote", key)]
+    scores = [title for key, title in titles.items() if re.search("score|rating", key)]
+    answers = [t for key, t in titles.items() if re.search("resp|answer|output|compl|^[ab]$", key)]
+    first, second, *_ = [title for title in answers if title not in verdicts + scores] + ["...", "..."]
+    named = {"prompt": prompt, "chosen": "...", "rejected": "..."}
+    for key, aliases in (("chosen", names.CHOSEN), ("rejected", names.REJECTED)):
+        named[key] = next((titles[name] for name in aliases if name in titles), "...")
+    judged = {"prompt": prompt, "answer_a": first, "answer_b": second}
+    if len(scores) == 2 and not verdicts:
+        judged |= {"score_a": scores[0], "score_b": scores[1]}
+    else:
+        judged |= {"winner": verdicts[0] if verdicts else "...", "a_wins": "...", "b_wins": "..."}
+    found = ", ".join(f"`{title:.40}`" for title in list(titles.values())[:40]) or "none"
+    return harmless(
+        f"The columns are: {found}. Say which is which with columns={json.dumps(named, ensure_ascii=False)} or, "
+        f"if a column tells which answer is better, columns={json.dumps(judged, ensure_ascii=False)}."
+    )
+
+
 def _check_combination(mapping: dict[str, Any]) -> None:
     named = named_columns(mapping)
     for name in named:
@@ -76,9 +101,7 @@ def _check_combination(mapping: dict[str, Any]) -> None:
     if len(groups) > 1:
         raise DataError(f"`columns` gives the answers in two ways, `{groups[0]}` and `{groups[1]}`. Keep one.")
     judged = mapping.keys() & {"answer_a", "answer_b", "winner", "score_a", "score_b"}
-    if judged and judged - {"winner"} != {"answer_a", "answer_b"} | (
-        set() if "winner" in judged else {"score_a", "score_b"}
-    ):
+    if judged not in (set(), {"answer_a", "answer_b", "winner"}, {"answer_a", "answer_b", "score_a", "score_b"}):
         raise DataError("`columns` needs `answer_a` and `answer_b`, with either `winner` or `score_a` and `score_b`.")
-    if judged == {"answer_a", "answer_b"} or (mapping.keys() & set(VALUE_KEYS) and "winner" not in mapping):
-        raise DataError("`columns` needs a `winner` column to look in.")
+    if mapping.keys() & set(VALUE_KEYS) and "winner" not in mapping:
+        raise DataError("`columns` gives the values of a winner, so it also needs `winner`, the column to look in.")

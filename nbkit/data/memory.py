@@ -1,10 +1,11 @@
 """Rows from data that is already in memory. Its libraries are recognised by their methods, and not imported."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from nbkit.data.json_files import unwrap
-from nbkit.data.values import BadValue, plain
+from nbkit.data.values import BadValue, distinct_titles, plain
 from nbkit.errors import DataError
 
 NAME = "the data"
@@ -33,13 +34,19 @@ def read_memory(source: Any) -> Iterator[tuple[int, Any]]:
     return numbered(_rows(source), NAME)
 
 
+def dataset_rows(dataset: Any) -> Iterable[Any]:
+    """Pictures and sound are left encoded: decoding needs more libraries, and they are only going to be refused."""
+    if not re.search(r"\b(Image|Audio|Video|Pdf)\(", repr(dataset.features)):
+        return dataset.with_format(None)
+    return (row for batch in dataset.with_format("arrow").iter(100) for row in batch.to_pylist())
+
+
 def _rows(source: Any) -> Iterable[Any]:
     if hasattr(source, "itertuples"):  # pandas
-        titles = [str(name) for name in source.columns]
-        titles = [name + " " * at if name in titles[:at] else name for at, name in enumerate(titles)]
+        titles = distinct_titles([str(name) for name in source.columns])
         return (dict(zip(titles, row, strict=True)) for row in source.itertuples(index=False, name=None))
     if hasattr(source, "with_format"):  # datasets
-        return source.with_format(None)
+        return dataset_rows(source)
     if hasattr(source, "to_batches"):  # Arrow
         return (row for batch in source.to_batches(1000) for row in batch.to_pylist())
     if hasattr(source, "iter_rows"):  # Polars

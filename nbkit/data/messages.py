@@ -7,6 +7,7 @@ from nbkit.data.ledger import Dropped
 from nbkit.data.values import BadValue, is_blank
 
 Message = dict[str, str]
+Turns = list[Message]
 
 _ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -17,7 +18,8 @@ _ROLES = {
 _UNREAD_FIELDS = ("tool_calls", "function_call", "reasoning_content", "reasoning", "thinking")
 _SPELLED_MESSAGES = re.compile(
     r"""\s*(\[\s*)?\{\s*["'](role|from|messages)["']\s*:"""
-    r"""|\s*(\[\s*)?\{\s*["']\w+["']\s*:(?=.*["'](role|from)["']\s*:\s*["'](%s)["'])""" % "|".join(_ROLES),  # noqa: UP031
+    r"""|\s*(\[\s*)?\{\s*["']\w+["']\s*:(?=.*["'](role|from)["']\s*:\s*["']"""
+    rf"""({"|".join(_ROLES)})["'])""",
     re.DOTALL | re.IGNORECASE,
 )
 

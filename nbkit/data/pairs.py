@@ -1,7 +1,6 @@
 """`load_pairs`: any preference data as lists of messages."""
 
 import hashlib
-import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from itertools import chain, islice
@@ -60,8 +59,6 @@ def load_pairs(
     `split` may carry a slice, as in "train[:2000]". `columns` says which column is which where the layout is not
     recognised. In unpaired data with labels, each row has one answer, on the side that its label says.
     """
-    if isinstance(source, Pairs):
-        source = source.dataset
     reader = PairReader(source, split, columns, max_samples, "kto")  # the method that takes both kinds of preference
     rows: list[int] = []
     return Pairs(_as_dataset(_batches(reader, rows)), rows, reader)
@@ -81,6 +78,13 @@ def _batches(reader: PairReader, rows: list[int]) -> Iterator[Any]:
 
 def _as_dataset(batches: Iterator[Any]) -> "datasets.Dataset":
     """Small data stays in memory. Large data is mapped from a cached file, named by its content."""
+    digest = hashlib.sha256()
+
+    def hashed(batch: Any) -> Any:
+        digest.update(batch.serialize())
+        return batch
+
+    batches = map(hashed, batches)
     held, size = [], 0
     for batch in batches:
         held.append(batch)
@@ -91,14 +95,13 @@ def _as_dataset(batches: Iterator[Any]) -> "datasets.Dataset":
     import pyarrow
 
     if size <= _IN_MEMORY_BYTES:
-        return datasets.Dataset(pyarrow.Table.from_batches(held))
-    digest = hashlib.sha256()
+        # Without a fingerprint, datasets makes one by pickling the table, at several times its size.
+        return datasets.Dataset(pyarrow.Table.from_batches(held), fingerprint=digest.hexdigest()[:32])
     try:
         with tempfile.TemporaryDirectory(dir=cache_dir("pairs")) as scratch:
             draft = Path(scratch) / "pairs.arrow"
-            with pyarrow.ipc.new_stream(os.fspath(draft), held[0].schema) as writer:
+            with pyarrow.ipc.new_stream(str(draft), held[0].schema) as writer:
                 for batch in chain(held, batches):
-                    digest.update(batch.serialize())
                     writer.write_batch(batch)
             path = draft.replace(cache_dir("pairs") / f"{digest.hexdigest()[:32]}.arrow")
     except OSError as error:

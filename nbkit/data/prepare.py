@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from nbkit.config import Config
-from nbkit.data.convert import Turns
 from nbkit.data.holdout import held_out
 from nbkit.data.lengths import describe_lengths, describe_limits, length_bias
+from nbkit.data.messages import Turns
 from nbkit.data.reader import PairReader
 from nbkit.data.report import DataReport, Span, describe_drops
 from nbkit.errors import DataError

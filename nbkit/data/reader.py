@@ -1,14 +1,14 @@
 """A source as a stream of pairs. Only the first rows, which show the layout, are held at once."""
 
 from collections.abc import Iterator, Mapping
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from typing import Any
 
 from nbkit.data import names
 from nbkit.data.convert import Pair, convert
-from nbkit.data.layouts import Layout, mapping_advice, recognise
+from nbkit.data.layouts import Layout, recognise
 from nbkit.data.ledger import Dropped, Ledger
-from nbkit.data.mapping import checked_mapping, named_columns
+from nbkit.data.mapping import checked_mapping, mapping_advice, named_columns
 from nbkit.data.report import describe_drops
 from nbkit.data.rows import Row, name_of, read_rows
 from nbkit.data.values import BadValue, Cells, column_key
@@ -46,18 +46,10 @@ class PairReader:
     def __iter__(self) -> Iterator[Pair]:
         self.ledger = Ledger()
         rows = read_rows(self._source, self._split, self.ledger, self._expected, few=self._max_samples is not None)
-        first = list(islice(rows, _SAMPLE_ROWS))
-        if not first:
-            sliced = f" in the split {self._split}" if self._split else ""
-            raise DataError(f"There are no rows in {self.name}{sliced}. Check that it is the data you meant.")
-        sample = [self._keyed(row) for row in first]
-        self._recognise(sample)
         kept = 0
-        for row in chain(first, rows):
-            known = len(self._titles)
-            cells = self._keyed(row)
-            if len(self._titles) > known:  # in JSON, a column such as `system` may first appear anywhere
-                self._recognise([*sample, cells])
+        for row, cells in chain.from_iterable(
+            self._with_layout(file) for _, file in groupby(rows, lambda row: row.file)
+        ):
             try:
                 yield convert(row.number, cells, self.layout, self._method == "sft", self.ledger)
             except Dropped as reason:
@@ -68,11 +60,27 @@ class PairReader:
             kept += 1
             if kept == self._max_samples:
                 return
+        if not self._titles:
+            sliced = f" in the split {self._split}" if self._split else ""
+            raise DataError(f"There are no rows in {self.name}{sliced}. Check that it is the data you meant.")
         if not kept:
             raise DataError(
                 f"Every row of {self.name} was dropped: {describe_drops(self.ledger.drops())}. "
                 + mapping_advice(self._titles)
             )
+
+    def _with_layout(self, rows: Iterator[Row]) -> Iterator[tuple[Row, Cells]]:
+        """One file's rows, with `layout` kept right for each."""
+        self._titles, self._keys = {}, {}
+        first = list(islice(rows, _SAMPLE_ROWS))
+        sample = [self._keyed(row) for row in first]
+        self._recognise(sample, first[0].file)
+        for row in chain(first, rows):
+            known = len(self._titles)
+            cells = self._keyed(row)
+            if len(self._titles) > known:  # in JSON, a column such as `system` may first appear anywhere
+                self._recognise([*sample, cells], row.file)
+            yield row, cells
 
     def _keyed(self, row: Row) -> Cells:
         titles = tuple(row.cells)
@@ -87,14 +95,12 @@ class PairReader:
                 self._keys[titles] = keys
         return dict(zip(keys, row.cells.values(), strict=True))
 
-    def _recognise(self, sample: list[Cells]) -> None:
-        self.layout = layout = recognise(self._titles, sample, self._mapping, self.name)
-        for note in layout.notes:
-            self.ledger.note(note)
+    def _recognise(self, sample: list[Cells], file: str) -> None:
+        self.layout = layout = recognise(self._titles, sample, self._mapping, file)
         if layout.paired or self._method == "sft" or (layout.shape == "labelled" and self._method in ("kto", None)):
             return
         takers = 'method="kto" (or "sft", on the good answers)' if layout.shape == "labelled" else 'method="sft"'
-        problem = f"Only one answer a row was found in {self.name}, which {takers} trains on."
+        problem = f"Only one answer a row was found in {file}, which {takers} trains on."
         if self._method is not None:
             raise DataError(f"{problem} Or does it hold pairs? {mapping_advice(self._titles)}")
         self.ledger.note(problem)

@@ -3,9 +3,9 @@
 import re
 from typing import NamedTuple
 
-from nbkit.data.convert import Pair, Turns
+from nbkit.data.convert import Pair
 from nbkit.data.ledger import Dropped, Ledger
-from nbkit.data.messages import message
+from nbkit.data.messages import Message, Turns, message
 from nbkit.data.templates import QUESTION, SYSTEM, Chat
 from nbkit.data.transcripts import is_templated, parse_templated, without_end_marks
 
@@ -52,6 +52,8 @@ class Renderer:
     def render(self, pair: Pair) -> Texts:
         answers = [answer for answer in (pair.chosen, pair.rejected) if answer]
         if self._is_rendered(pair.prompt):
+            if any(len(answer) > 1 for answer in answers):
+                raise Dropped("several turns after a templated prompt")
             self.ledger.flag("the text already has this model's chat template, so it is used as it is.", pair.row)
             return self._as_written(pair.prompt[0]["content"], [answer[-1]["content"] for answer in answers])
         prompt = pair.prompt
@@ -80,16 +82,16 @@ class Renderer:
         )
 
     def _as_written(self, prompt: str, answers: list[str]) -> Texts:
-        while self.start and prompt.startswith(self.start):
-            prompt = prompt.removeprefix(self.start)
         prompt = self.start + prompt
+        while self.bos and prompt.startswith(self.bos * 2):
+            prompt = prompt.removeprefix(self.bos)
         # A prompt that stops at the end of the user's turn still needs the cue for the answer.
         closing = next((stop for stop in self.stops if self.after_question.startswith(stop)), None)
         if closing and prompt.rstrip().endswith(closing) and not answers[0].lstrip().startswith(self.openings):
             prompt = prompt.rstrip().removesuffix(closing) + self.after_question
         return Texts(prompt, [prompt + answer + self.chat.ending for answer in answers])
 
-    def _without_marks(self, turn: dict[str, str], row: int) -> dict[str, str]:
+    def _without_marks(self, turn: Message, row: int) -> Message:
         text = turn["content"]
         while self.start and text.startswith(self.start):
             text = text.removeprefix(self.start)

@@ -1,7 +1,8 @@
 """Any source as one stream of numbered rows."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,33 +43,26 @@ def read_rows(
         source = os.fspath(source)
     if isinstance(source, str):
         check_source(source)
-    offset = 0
+    last = 0
+    offsets: dict[str | None, int] = {}
     for part in parse_split(split):
+        offset = offsets.setdefault(part.name, last)
         total = 0
         if part.needs_total:
             source = list(source) if isinstance(source, Iterator) else source
             total = sum(1 for _ in _split_rows(source, part.name, Ledger(), expected, False, 0))
         stream = (few or part.stop is not None) and not part.needs_total
         for row in islice(_split_rows(source, part.name, ledger, expected, stream, offset), *part.bounds(total)):
-            offset = row.number
+            last = max(last, row.number)
             yield row
 
 
 def _split_rows(
     source: Any, split: str | None, ledger: Ledger, expected: Collection[str], stream: bool, offset: int
 ) -> Iterator[Row]:
-    if not isinstance(source, str):
-        splits = memory.splits_in(source) or {"train": source}
-        tables = [(memory.NAME, memory.read_memory(splits[choose_split(split, list(splits), memory.NAME)]))]
-    elif is_local(source):
-        path = Path(source).expanduser()
-        sheet = None if path.is_dir() else split
-        tables = [(file.name, read_file(file, ledger, expected, sheet)) for file in files_of(path, split, ledger)]
-    else:
-        tables = [(source, memory.numbered(read_hub(source, split, stream), source))]
-    for name, table in tables:
+    for name, read in _tables(source, split, ledger, expected, stream):
         number = 0
-        for number, cells in table:
+        for number, cells in read(ledger.after(offset)):
             row = Row(offset + number, cells, name, number)
             if cells is None:
                 ledger.drop("null row", row.number)
@@ -81,3 +75,19 @@ def _split_rows(
                 raise DataError(f"{row.place} {error}") from None
             yield row
         offset += number
+
+
+def _tables(
+    source: Any, split: str | None, ledger: Ledger, expected: Collection[str], stream: bool
+) -> list[tuple[str, Callable[[Ledger], Iterator[tuple[int, Any]]]]]:
+    """The name and the reader of each table in the split."""
+    if not isinstance(source, str):
+        splits = memory.splits_in(source) or {"train": source}
+        table = splits[choose_split(split, list(splits), memory.NAME)]
+        return [(memory.NAME, lambda _: memory.read_memory(table))]
+    if not is_local(source):
+        return [(source, lambda _: memory.numbered(read_hub(source, split, stream), source))]
+    path = Path(source).expanduser()
+    sheet = None if path.is_dir() else split
+    files = files_of(path, split, ledger)
+    return [(file.name, partial(read_file, file, expected=expected, sheet=sheet)) for file in files]

@@ -8,7 +8,7 @@ import io
 import re
 import warnings
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, suppress
 from datetime import datetime, time
 from itertools import chain, islice
@@ -17,8 +17,9 @@ from typing import IO, Any
 
 from nbkit.data import names
 from nbkit.data.ledger import Ledger
+from nbkit.data.report import counted
 from nbkit.data.text_files import bounded_lines, open_bytes, open_text
-from nbkit.data.values import MAX_ROW_CHARACTERS, TOO_LARGE, Cells, column_key
+from nbkit.data.values import MAX_ROW_CHARACTERS, TOO_LARGE, Cells, column_key, distinct_titles
 from nbkit.errors import DataError
 
 _HEADER_ROWS = 50
@@ -44,7 +45,7 @@ def read_csv(path: Path, ledger: Ledger, expected: Collection[str], tabs: bool) 
             return f"Line {starts[0]} of {path.name}" + (f" (row {row})" if row != starts[0] else "")
 
         records = _records(file, path.name, delimiter, spaced, index, starts)
-        yield from _under_header(records, place, ledger, ragged=False)
+        yield from _under_header(records, ledger, place)
 
 
 def _sample(head: str, delimiter: str) -> list[list[str]]:
@@ -72,41 +73,47 @@ def _records(file: IO[str], name: str, delimiter: str, spaced: bool, skip: int, 
 
 
 def _find_header(rows: list[list[str]], expected: Collection[str]) -> tuple[tuple[int, int], int]:
-    """How much the best row looks like a header, and its index: by known names, or else the first wide row."""
-    known = [len({column_key(cell) for cell in row if len(cell) < 100}.intersection(expected)) for row in rows]
+    """How much these rows look like a table, and the index of their header.
+
+    The header is the first row with two known names, or else the first that is as wide as most.
+    """
     widths = [sum(bool(cell.strip()) for cell in row) for row in rows]
-    usual = Counter(width for width in widths if width).most_common(1)
-    if not usual:
+    if not any(widths):
         return (0, 0), 0
-    for index, count in enumerate(known):
-        if count >= 2:
-            return (count, widths[index]), index
-    index = next(index for index, width in enumerate(widths) if width >= usual[0][0])
-    return (0, usual[0][0]), index
+    for index, row in enumerate(rows):
+        known = len({column_key(cell) for cell in row if len(cell) < 100}.intersection(expected))
+        if known >= 2:
+            return (known, widths[index]), index
+    usual, agreeing = Counter(width for width in widths if width).most_common(1)[0]
+    for index, row in enumerate(rows):
+        has_index_column = widths[index] > 1 and not row[0].strip()  # which pandas leaves without a name
+        if widths[index] + has_index_column >= usual:
+            break
+    return (0, agreeing if usual > 1 else 0), index
 
 
-def _under_header(lines: Iterable[Line], place: Any, ledger: Ledger, ragged: bool) -> Iterator[tuple[int, Cells]]:
-    lines = iter(lines)
-    row, header = next(lines, (0, []))
-    header = [name.strip() for name in header]
+def _under_header(
+    lines: Iterator[Line], ledger: Ledger, place: Callable[[int], str] | None = None
+) -> Iterator[tuple[int, Cells]]:
+    """With `place`, which names a row, one with too many or too few cells is an error."""
+    header = [name.strip() for name in next(lines, (0, []))[1]]
+    width = len(header)
     while header and not header[-1]:
         header.pop()
-    titles = [name or f"column {position}" for position, name in enumerate(header, 1)]
-    for position, name in enumerate(titles):
-        if name in titles[:position]:  # told apart by a space, so that they are refused only if they are used
-            titles[position] += " " * position
-    needed = max((at + 1 for at, name in enumerate(header) if column_key(name) in names.ANSWERS), default=len(header))
+    titles = distinct_titles([name or f"column {position}" for position, name in enumerate(header, 1)])
+    answers = [position for position, name in enumerate(header, 1) if column_key(name) in names.ANSWERS]
+    needed = max(answers, default=len(header))
     for row, cells in lines:
         if not any(map(str.strip, cells)):
             continue
-        if any(map(str.strip, cells[len(header) :])) and ragged:
-            ledger.flag("there are cells under no heading, which were not read.", row)
-        elif any(map(str.strip, cells[len(header) :])) or (len(cells) < needed and not ragged):
+        if place and (len(cells) < needed or any(map(str.strip, cells[width:]))):
             raise DataError(
-                f"{place(row)} has {len(cells)} cells, but the header has {len(header)}. "
+                f"{place(row)} has {counted(len(cells), 'cell')}, but the header has {width}. "
                 "Put quotes around cells that hold the separator or a line break, or remove the line."
             )
-        if cells[0].strip() == header[0] and [cell.strip() for cell in cells[: len(header)]] == header:
+        if any(map(str.strip, cells[len(header) :])):
+            ledger.flag("there are cells under no heading, which were not read.", row)
+        if [cell.strip() for cell in cells[: len(header)]] == header:
             ledger.drop("repeated header", row)
             continue
         if _EXCEL_CELL_LIMIT in map(len, cells):
@@ -132,12 +139,12 @@ def read_xlsx(path: Path, ledger: Ledger, expected: Collection[str], sheet: str 
         if sheet is None or sheet not in headers:
             sheet = _choose_sheet({title: score for title, (score, _) in headers.items()}, path.name)
         lines = islice(_sheet_lines(book[sheet], ledger), headers[sheet][1], None)
-        yield from _under_header(lines, None, ledger, ragged=True)
+        yield from _under_header(lines, ledger)
 
 
 def _choose_sheet(scores: dict[str, tuple[int, int]], name: str) -> str:
     tables = [title for title, (known, _) in scores.items() if known]
-    tables = tables or [title for title, (_, width) in scores.items() if width > 1] or list(scores)[:1]
+    tables = tables or [title for title, (_, rows) in scores.items() if rows] or list(scores)[:1]
     training = [title for title in tables if title.strip().lower() == "train"]
     if len(training or tables) != 1:
         raise DataError(f"Several sheets of {name} hold data. Set `split` to one of: {', '.join(tables)}.")

@@ -67,8 +67,14 @@ def load_chat(config: Config, tokenizer_dir: Path, model_dir: Path) -> Chat:
     _set_template(chat, config, tokenizer_dir)
     _probe(chat)
     _make_answers_stop(chat, config)
-    chat.stop_ids = list(dict.fromkeys([tokenizer.eos_token_id, *chat.stop_ids]))
+    # A config written for another vocabulary can list an ordinary word as its stop.
+    stops = [number for number in chat.stop_ids if number in _special_ids(tokenizer)]
+    chat.stop_ids = list(dict.fromkeys([tokenizer.eos_token_id, *stops]))
     return chat
+
+
+def _special_ids(tokenizer: Any) -> set[int]:
+    return {*tokenizer.added_tokens_decoder, *tokenizer.all_special_ids}
 
 
 def _listed_stops(model_dir: Path) -> list[int]:
@@ -157,7 +163,7 @@ def _probe(chat: Chat) -> None:
 
 def _make_answers_stop(chat: Chat, config: Config) -> None:
     tokenizer = chat.tokenizer
-    eos, special = tokenizer.eos_token, {*tokenizer.added_tokens_decoder, *tokenizer.all_special_ids}
+    eos, special = tokenizer.eos_token, _special_ids(tokenizer)
     marks = [number for number in chat.encode([chat.ending])[0] if number in special and chat.decode([number]).strip()]
     mark = chat.decode(marks[:1])
     # The weights may not be here yet. A model that was trained to end on a token lists it as a stop.

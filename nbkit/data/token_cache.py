@@ -3,7 +3,6 @@
 import hashlib
 import json
 import shutil
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,13 +15,14 @@ import numpy as np
 import pyarrow
 import tokenizers
 import transformers
+from filelock import FileLock
 
 from nbkit.data.convert import Pair
 from nbkit.data.ledger import Ledger
 from nbkit.data.reader import PairReader
 from nbkit.data.templates import Chat
 from nbkit.data.tokens import Encoder
-from nbkit.files import cache_dir, read_json, write_json
+from nbkit.files import cache_dir, read_json, staged, write_json
 
 _UNUSED_SECONDS = 30 * 24 * 3600
 _IDS = pyarrow.list_(pyarrow.int32())
@@ -39,17 +39,13 @@ class Tokenized(NamedTuple):
 def tokenized(reader: PairReader, chat: Chat, tokenizer_dir: Path, limit: int | None, cut: bool) -> Tokenized:
     """`tokenizer_dir` holds `chat`'s tokenizer as saved."""
     folder = cache_dir("tokens") / _key(reader, chat, tokenizer_dir, limit, cut)
-    with suppress(OSError, ValueError, TypeError, KeyError, EOFError):  # missing or damaged
+    with FileLock(folder.with_suffix(".lock")):  # the other runs of a sweep wait for the first one's tokens
+        with suppress(OSError, ValueError, TypeError, KeyError, EOFError):  # missing or damaged
+            return _load(folder)
+        _prune(folder.parent)
+        with staged(folder) as draft:
+            _write(iter(reader), Encoder(chat, limit, cut, Ledger()), draft)
         return _load(folder)
-    _prune(folder.parent)
-    shutil.rmtree(folder, ignore_errors=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        draft = Path(scratch) / "draft"
-        draft.mkdir()
-        _write(iter(reader), Encoder(chat, limit, cut, Ledger()), draft)
-        with suppress(OSError):  # another run of a sweep got there first
-            draft.rename(folder)
-    return _load(folder)
 
 
 def _key(reader: PairReader, chat: Chat, tokenizer_dir: Path, limit: int | None, cut: bool) -> str:
@@ -98,3 +94,4 @@ def _prune(cache: Path) -> None:
         with suppress(OSError):
             if time.time() - entry.stat().st_mtime > _UNUSED_SECONDS:
                 shutil.rmtree(entry)
+                entry.with_suffix(".lock").unlink()

@@ -3,7 +3,7 @@
 import os
 import re
 
-from nbkit.data.messages import Message, message
+from nbkit.data.messages import Turns, message
 
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
 _TURN = re.compile(
@@ -22,7 +22,7 @@ def is_transcript(text: str) -> bool:
     return opening is not None and opening[1] == "Human" and "\n\nAssistant:" in text
 
 
-def parse_transcript(text: str) -> list[Message]:
+def _parse_transcript(text: str) -> Turns:
     parts = _SPEAKER.split(text)[1:]
     return [message("user" if who == "Human" else "assistant", said) for who, said in zip(parts[::2], parts[1::2])]  # noqa: B905
 
@@ -37,7 +37,7 @@ def without_end_marks(text: str) -> str:
     return text
 
 
-def parse_templated(text: str) -> list[Message]:
+def parse_templated(text: str) -> Turns:
     """The turns in a templated prompt, without the empty one that awaits the answer."""
     marks = list(_TURN.finditer(text))
     ends = [mark.start() for mark in marks[1:]] + [len(text)]
@@ -50,12 +50,30 @@ def parse_templated(text: str) -> list[Message]:
     return [turn for turn in turns if turn["content"]]
 
 
-def split_shared(chosen: str, rejected: str) -> tuple[str, str, str] | None:
+def from_whole_texts(prompt: Turns | None, answers: list[Turns]) -> tuple[Turns | None, list[Turns]]:
+    """Where the prompt or the answers are flattened conversations, a prompt and bare answers. Otherwise no change."""
+    question, texts = _bare_text(prompt, "user"), [_bare_text(answer, "assistant") for answer in answers]
+    shared = _split_shared(texts[0], texts[-1]) if all(texts) else None
+    if shared and (not prompt or (question and question.strip() in shared[0])):
+        question = shared[0]
+        prompt = [message("user", question)]
+        answers = [[message("assistant", text)] for text in shared[1 : 1 + len(texts)]]
+    if is_transcript(question) and question.rstrip().endswith("\n\nAssistant:"):
+        answers = [[message(turn["role"], turn["content"].removeprefix(" ")) for turn in turns] for turns in answers]
+        return _parse_transcript(question.rstrip())[:-1], answers
+    return prompt, answers
+
+
+def _bare_text(turns: Turns | None, role: str) -> str:
+    return turns[0]["content"] if turns and len(turns) == 1 and turns[0]["role"] == role else ""
+
+
+def _split_shared(chosen: str, rejected: str) -> tuple[str, str, str] | None:
     """Two whole texts as a prompt and two answers, split at the last assistant marker that they share.
 
     The bare common prefix would reach into the answers, and the last marker of each may lie inside one.
     """
-    shared = os.path.commonprefix([chosen, rejected])
+    shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (these are not paths)
     if is_templated(shared):
         roles = ((mark.end(), mark[mark.lastindex or 0]) for mark in _TURN.finditer(shared))
         ends = [end for end, role in roles if role not in _TURN_ROLES]

@@ -28,6 +28,11 @@ def column_key(name: object) -> str:
     return re.sub(r"[\s_-]+", "_", str(name).replace("\ufeff", "").replace("\u200b", "").strip().lower())
 
 
+def distinct_titles(titles: list[str]) -> list[str]:
+    """Repeats are told apart by spaces, which `column_key` removes, so that they are refused only if they are used."""
+    return [title + " " * at if title in titles[:at] else title for at, title in enumerate(titles)]
+
+
 def is_blank(value: Any) -> bool:
     return value is None or (not value.strip() if isinstance(value, str) else value in ([], {}))
 

@@ -75,7 +75,7 @@ def by_flags(*columns: str) -> Judge:
 
 
 def by_winner(mapping: Mapping[str, Any]) -> Judge:
-    """Labels that name an answer need no explaining. Numbers always do: 1 is the first in one set, the second in another."""
+    """Labels that name an answer need no explaining. Numbers do: 1 can be the first or the second."""
     column = mapping["winner"]
     meanings: dict[Any, str] = {}
     if not mapping.keys() & {"a_wins", "b_wins"}:
