@@ -192,7 +192,8 @@ def _where_they_part(conversations: list[Turns]) -> tuple[Turns, list[Turns]]:
 
 
 def _check(prompt: Turns, replies: list[Turns]) -> None:
-    if not any(turn["role"] != "system" and turn["content"].strip() for turn in prompt):
+    asked = [turn for turn in prompt if turn["role"] != "system"]
+    if not asked or not asked[-1]["content"].strip():
         raise Dropped("empty prompt")
     if any(reply[-1]["role"] != "assistant" or not reply[-1]["content"].strip() for reply in replies):
         raise Dropped("empty answer")

@@ -107,7 +107,8 @@ class _Recogniser:
             scores = next((pair for pair in names.TIED_SCORES if self.free.issuperset(pair)), None)
             return Layout("plain", "pairs", (chosen, rejected), scores=scores)
         if chosen or rejected:
-            raise self._unclear(f"{self.source} has no column for the {'rejected' if chosen else 'chosen'} answer.")
+            missing = "rejected" if chosen else "chosen"
+            raise self._unclear(f"There is no column for the {missing} answer in {self.source}.")
         if "output" in self.free and self._mostly("output", _is_ranking):
             return Layout("Alpaca, best first", "ranked", ("output",))
         return None

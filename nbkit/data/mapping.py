@@ -45,8 +45,8 @@ def checked_mapping(columns: Any) -> dict[str, Any]:
     mapping: dict[str, Any] = {}
     for key, value in columns.items():
         if key not in MAPPING_KEYS:
-            close = difflib.get_close_matches(str(key), MAPPING_KEYS, n=1)
-            if isinstance(value, str) and value in MAPPING_KEYS:
+            close = difflib.get_close_matches(str(key), MAPPING_KEYS, n=1, cutoff=0.8)
+            if isinstance(value, str) and value in MAPPING_KEYS and not close:
                 advice = f"The column's name goes on the right: {json.dumps({value: str(key)})}."
             else:
                 advice = f"Did you mean `{close[0]}`?" if close else f"Its keys are: {', '.join(MAPPING_KEYS)}."
@@ -55,7 +55,7 @@ def checked_mapping(columns: Any) -> dict[str, Any]:
             continue
         several = list(value) if isinstance(value, list | tuple) else [value]
         if key in VALUE_KEYS:
-            mapping[key] = several
+            mapping[key] = value.split(", ") if isinstance(value, str) else several  # as typed in the form
         elif key == "ignore":
             mapping[key] = [column_key(name) for name in several]
         elif isinstance(value, str | int):

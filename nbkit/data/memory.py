@@ -56,6 +56,6 @@ def _rows(source: Any) -> Iterable[Any]:
     if isinstance(source, Iterable) and not isinstance(source, bytes):
         return source
     raise DataError(
-        f"Cannot read pairs from a {type(source).__name__}. "
+        f"Cannot read pairs from the type {type(source).__name__}. "
         "Give a file, a folder, a Hub id, a Dataset, a DataFrame or a list of dicts."
     )

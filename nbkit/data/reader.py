@@ -90,7 +90,7 @@ class PairReader:
             for key, title in zip(keys, titles, strict=True):
                 self._titles.setdefault(key, title)
                 if key in self._expected and keys.count(key) > 1:
-                    raise DataError(f"{row.file} has more than one column named `{key}`. Rename or remove one.")
+                    raise DataError(f"There is more than one column named `{key}` in {row.file}. Rename one.")
             if len(self._keys) < 1000:
                 self._keys[titles] = keys
         return dict(zip(keys, row.cells.values(), strict=True))

@@ -40,7 +40,7 @@ def choose_split(wanted: str | None, names: Collection[str], source: str) -> str
     if wanted in names:
         return str(wanted)
     if wanted not in (None, "train"):
-        raise DataError(f"{source} has no split `{wanted}`. Set `split` to one of: {listed}.")
+        raise DataError(f"There is no split `{wanted}` in {source}. Set `split` to one of: {listed}.")
     training = [name for name in names if "train" in name.lower()]
     preferences = [name for name in training if re.search("pref|dpo", name)]
     for candidates in (["train"] if "train" in names else [], preferences, training, [] if wanted else list(names)):

@@ -56,6 +56,8 @@ class Chat:
 def load_chat(config: Config, tokenizer_dir: Path, model_dir: Path) -> Chat:
     try:
         tokenizer = AutoTokenizer.from_pretrained(tokenizer_dir, trust_remote_code=config.trust_remote_code)
+        if set(tokenizer.get_vocab().values()) <= _special_ids(tokenizer):  # built from config.json alone
+            raise ValueError("It has no vocabulary.")
     except Exception as error:  # each tokenizer backend has its own kinds
         raise DataError(
             f"Cannot load the tokenizer of {config.model}: {error!s:.300} Check that the model has tokenizer files, "

@@ -19,6 +19,8 @@ _MARKS = [
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 ]
+# Bytes that cp1252 lacks, and its signs such as ³ and ¿ inside a word, where cp1250 has letters.
+_NOT_WESTERN = re.compile(rb"[\x81\x8d\x8f\x90\x9d]|[a-z][\xb3\xb9\xbe\xbf][a-z]")
 _OTHER_SCRIPTS = ["cp1251", "cp1253", "cp1255", "cp1256", "cp874", "cp932", "gb18030", "cp949", "cp950"]
 
 
@@ -94,11 +96,13 @@ def _is_mostly_utf8(data: bytes) -> bool:
 
 
 def _code_page(data: bytes) -> str | None:
-    # Accents in Latin script come one or two at a time. On so little evidence a detector does worse than this rule.
+    """Western European unless the text shows otherwise: on a few accents, a detector does worse than that rule."""
     runs = re.findall(rb"[\x80-\xff]+", data)
-    if sum(len(run) for run in runs if len(run) > 3) * 4 <= sum(map(len, runs)):
+    is_latin = sum(len(run) for run in runs if len(run) > 3) * 4 <= sum(map(len, runs))
+    if is_latin and not _NOT_WESTERN.search(data):
         return "cp1252"
     from charset_normalizer import from_bytes
 
-    best = from_bytes(data[: data.rfind(b"\n") + 1] or data, cp_isolation=_OTHER_SCRIPTS).best()
+    pages = ["cp1250", *_OTHER_SCRIPTS] if is_latin else _OTHER_SCRIPTS
+    best = from_bytes(data[: data.rfind(b"\n") + 1] or data, cp_isolation=pages).best()
     return best.encoding if best else None

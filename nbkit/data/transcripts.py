@@ -14,6 +14,7 @@ _TURN_ROLES = {"system": "system", "user": "user", "[INST]": "user", "tool": "to
 _STARTS = r"(?:<s>|<bos>|<\|begin_of_text\|>)"
 _ENDS = r"(?:</s>|<eos>|<end_of_turn>|<\|(?:im_end|eot_id|end|endoftext|end_of_text)\|>)"
 _TEMPLATED = re.compile(rf"\s*{_STARTS}*\s*(?:{_TURN.pattern})")
+_ANY_MARK = re.compile(f"{_ENDS}|{_TURN.pattern}")
 _END = re.compile(rf"(?:{_ENDS}|{_STARTS})\Z")
 
 
@@ -28,13 +29,15 @@ def _parse_transcript(text: str) -> Turns:
 
 
 def is_templated(text: str) -> bool:
-    return _TEMPLATED.match(text) is not None
+    """A text that only starts with a tag may be a question about it, so a second mark must follow."""
+    opening = _TEMPLATED.match(text)
+    return opening is not None and _ANY_MARK.search(text, opening.end()) is not None
 
 
 def without_end_marks(text: str) -> str:
     while end := _END.search(text.rstrip()[-30:]):
         text = text.rstrip()[: -len(end[0])]
-    return text
+    return text.strip()
 
 
 def parse_templated(text: str) -> Turns:
@@ -42,9 +45,7 @@ def parse_templated(text: str) -> Turns:
     marks = list(_TURN.finditer(text))
     ends = [mark.start() for mark in marks[1:]] + [len(text)]
     turns = [
-        message(
-            _TURN_ROLES.get(mark[mark.lastindex or 0], "assistant"), without_end_marks(text[mark.end() : end]).strip()
-        )
+        message(_TURN_ROLES.get(mark[mark.lastindex or 0], "assistant"), without_end_marks(text[mark.end() : end]))
         for mark, end in zip(marks, ends, strict=True)
     ]
     return [turn for turn in turns if turn["content"]]
