@@ -17,7 +17,7 @@ def save_result(session: Session, model: Any, weights: dict[str, torch.Tensor] |
     if not session.leader:
         return
     folder, lora = session.folder, bool(session.config.lora_r)
-    parameters = trainable(model).values() if lora else model.parameters()
+    parameters = set(weights.values()) if weights else trainable(model).values() if lora else model.parameters()
     checkpoints.make_room(folder, 4 * sum(parameter.numel() for parameter in parameters))
     with staged(folder.adapter if lora else folder.model) as draft:
         if lora:

@@ -9,11 +9,13 @@ from nbkit.errors import ConfigError
 from nbkit.runs.folder import RunFolder
 from nbkit.training import collectives, memory
 from nbkit.training.adapters import make_trainable
+from nbkit.training.arguments import build_arguments
 from nbkit.training.lengths import sequence_lengths
 from nbkit.training.loading import load_base
 from nbkit.training.packed import loop
 from nbkit.training.packed.probe import why_not_packable
 from nbkit.training.session import Session
+from nbkit.training.sharding.shards import Shards
 from nbkit.workers.reporter import Reporter
 
 
@@ -23,16 +25,16 @@ def train(folder: RunFolder, reporter: Reporter, deadline: float | None) -> str:
     reporter.phase("loading")
     session = Session(folder, reporter, deadline)
     with memory.explained_while_loading():
-        model = load_base(session.config, session.settings, session.files, collectives.device())
-        model = make_trainable(model, session.config, session.files.adapter)
+        model, shards = _load(session)
     reporter.measure(model)
     if session.files.adapter:
         reporter.note(f"Continuing the adapter in {session.files.adapter}, with its own rank and layers.")
     if session.settings.engine == "packed":
-        _confirm_packing(session, model)
+        with memory.explained_while_loading():  # a pass over a few tokens needs little but the weights
+            _confirm_packing(session, model, shards)
     with memory.leaner_restart(session):
         if session.settings.engine == "packed":
-            loop.train(session, model)
+            loop.train(session, model, shards)
         else:
             from nbkit.training import trl_engine  # TRL takes seconds to import
 
@@ -40,16 +42,32 @@ def train(folder: RunFolder, reporter: Reporter, deadline: float | None) -> str:
     return "stopped" if session.stopped else "finished"
 
 
-def _confirm_packing(session: Session, model: Any) -> None:
+def _load(session: Session) -> tuple[Any, Shards | None]:
+    config, settings, files = session.config, session.settings, session.files
+    if settings.strategy == "ddp":
+        return make_trainable(load_base(config, settings, files, collectives.device()), config, files.adapter), None
+    from nbkit.training.sharding.loading import load_sharded
+
+    # These are for the optimiser alone. The loop makes the schedule, once it knows the number of steps.
+    arguments = build_arguments(transformers.TrainingArguments, config, session.folder, steps=1)
+    shards = load_sharded(config, settings, files, arguments)
+    return shards.model, shards
+
+
+def _confirm_packing(session: Session, model: Any, shards: Shards | None) -> None:
     session.reporter.phase("probing")
     settings = session.settings
-    found = why_not_packable(model, settings, int(sequence_lengths(session.folder.data).max()))
+    found = why_not_packable(model, settings, int(sequence_lengths(session.folder.data).max()), shards)
     reason = next(filter(None, collectives.gather(found)), None)
     if not reason:
+        if shards:
+            shards.discard_gradients()
         return
+    if shards:
+        raise ConfigError(
+            f'This model cannot be packed ({reason}), and only the packed engine shards. Use `strategy="ddp"`.'
+        )
     if session.config.engine == "packed":
         raise ConfigError(f'This model cannot be packed exactly: {reason}. Use `engine="auto"`.')
-    if settings.strategy != "ddp":
-        raise ConfigError(f"This model cannot be packed ({reason}), and only the packed engine shards. Use ddp.")
     session.reporter.note(f"Using the trl engine: {reason}.")
     session.change_settings(replace(settings, engine="trl", offload=False))

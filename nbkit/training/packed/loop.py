@@ -21,7 +21,7 @@ from nbkit.training.packed.attention import packed_attention_in
 from nbkit.training.packed.optimizers import build_schedule, set_learning_rate
 from nbkit.training.packed.packing import Pair
 from nbkit.training.packed.passes import PairTooLong, Passes
-from nbkit.training.packed.replicas import Replicas
+from nbkit.training.packed.replicas import Replicas, Weights
 from nbkit.training.packed.schedule import step_indices
 from nbkit.training.packed.trackers import Trackers
 from nbkit.training.result import save_result
@@ -30,20 +30,20 @@ from nbkit.training.session import Session
 _GROUP = 256  # pairs whose reference scores are computed and stored at a time
 
 
-def train(session: Session, model: Any) -> None:
+def train(session: Session, model: Any, shards: Weights | None = None) -> None:
     # PEFT would copy each adapter's input to fp32, only for autocast to copy it back and keep that copy.
     with packed_attention_in(model), disable_input_dtype_casting(model, active=session.settings.precision != "fp32"):
-        Loop(session, model).run()
+        Loop(session, model, shards).run()
 
 
 class Loop:
-    def __init__(self, session: Session, model: Any) -> None:
+    def __init__(self, session: Session, model: Any, shards: Weights | None = None) -> None:
         self.session, self.config, self.model = session, session.config, model
         self.data = load_split(session.folder.data, "train")
         self.held_out = load_split(session.folder.data, "eval")
         self.steps = total_steps(self.config, len(self.data))
         self.arguments = build_arguments(TrainingArguments, self.config, session.folder, self.steps)
-        self.weights = Replicas(model, self.arguments, session.settings.precision)
+        self.weights = shards or Replicas(model, self.arguments, session.settings.precision)
         self.schedule = build_schedule(self.weights.optimizer, self.arguments)
         self.passes = Passes(session, model, self.weights)
         self.trackers = Trackers(self.arguments, model)

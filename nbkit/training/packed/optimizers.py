@@ -15,11 +15,15 @@ def build_optimizer(model: Any, arguments: Any) -> torch.optim.Optimizer:
         raise ConfigError(f'The {arguments.optim.value} optimiser needs Trainer\'s own loop. Set `engine="trl"`.')
     parameters = trainable(model).values()
     groups = [  # as in Trainer, biases and norms do not decay
-        {"params": [p for p in parameters if p.ndim > 1], "weight_decay": arguments.weight_decay},
-        {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
+        {"params": [p for p in parameters if _ndim(p) > 1], "weight_decay": arguments.weight_decay},
+        {"params": [p for p in parameters if _ndim(p) <= 1], "weight_decay": 0.0},
     ]
     optimizer: torch.optim.Optimizer = kind([group for group in groups if group["params"]], **options)
     return optimizer
+
+
+def _ndim(parameter: torch.Tensor) -> int:
+    return len(getattr(parameter, "ds_shape", parameter.shape))  # ZeRO-3 leaves a weight empty between its uses
 
 
 def build_schedule(optimizer: torch.optim.Optimizer, arguments: Any) -> torch.optim.lr_scheduler.LambdaLR:

@@ -14,7 +14,7 @@ from nbkit.training import collectives, memory
 from nbkit.training.packed.losses import Objective, Totals
 from nbkit.training.packed.packing import Pair, pack
 from nbkit.training.packed.reference import ScoreCache, StartingWeights
-from nbkit.training.packed.replicas import Replicas
+from nbkit.training.packed.replicas import Weights
 from nbkit.training.packed.schedule import deal, micro_batches
 from nbkit.training.recomputation import set_recomputation
 from nbkit.training.session import Session
@@ -27,7 +27,7 @@ class PairTooLong(RunError):
 
 
 class Passes:
-    def __init__(self, session: Session, model: Any, weights: Replicas) -> None:
+    def __init__(self, session: Session, model: Any, weights: Weights) -> None:
         self.session, self.model, self.weights = session, model, weights
         self.objective = Objective(session.config)
         self.settings = session.settings  # this rank's own: running out of memory makes them leaner
@@ -37,7 +37,8 @@ class Passes:
         if self.objective.needs_reference:
             kind = f"{self.settings.quantization}-{self.settings.precision}-{self.device.type}"
             self.cache = ScoreCache(cache_dir(f"reference/{session.files.identity}-{kind}"))
-            self.start = StartingWeights(model, bool(session.files.adapter)) if session.config.lora_r else None
+            continued = weights if session.files.adapter else None
+            self.start = StartingWeights(model, continued) if session.config.lora_r else None
 
     def train(self, pairs: Sequence[Pair]) -> dict[str, float]:
         """Accumulate the gradients of one step, and return its metrics."""

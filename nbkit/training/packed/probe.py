@@ -1,5 +1,7 @@
 """Finding out, on a few made-up tokens, whether a loaded model gives the same scores packed as it does plainly."""
 
+import functools
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from nbkit.training import collectives
 from nbkit.training.memory import is_out_of_memory
 from nbkit.training.packed.attention import NotPackable, packed_attention_in
 from nbkit.training.packed.packing import Pair, pack
+from nbkit.training.packed.replicas import Weights
 from nbkit.training.packed.scorer import Scorer
 from nbkit.training.precision import autocast
 
@@ -22,14 +25,17 @@ _TOLERANCE = {"fp32": 1e-4, "fp16": 0.02, "bf16": 0.05}
 _TOLERANCE_8BIT = 0.1  # which outliers are kept in 16 bits depends on the other tokens of the batch
 
 
-def why_not_packable(model: Any, settings: Settings, longest: int, scorer: Any = None) -> str | None:
+def why_not_packable(model: Any, settings: Settings, longest: int, shards: Weights | None = None) -> str | None:
     """None if packing is exact for sequences of up to `longest` tokens."""
     model.eval()
-    plain = _plain_scores(model, settings.precision)
+    scorer = shards.scorer if shards else Scorer(model, settings.precision)
+    with torch.no_grad():
+        plainly = functools.partial(_plain_scores, model, settings.precision)
+        plain = scorer(None, plain=plainly) if shards else plainly()
     windows: list[int | None] = []
     try:
         with packed_attention_in(model):
-            packed, leak = _packed_scores(model, scorer or Scorer(model, settings.precision), windows)
+            packed, leak = _packed_scores(model, scorer, windows)
     except NotPackable as reason:
         return str(reason)
     except Exception as error:  # the plain pass worked, so it is the packed call that this architecture cannot take
@@ -62,7 +68,7 @@ def why_not_packable(model: Any, settings: Settings, longest: int, scorer: Any =
 def _plain_scores(model: Any, precision: str) -> Tensor:
     device, start = collectives.device(), len(_PAIR.prompt)
     ids = torch.tensor([[*_PAIR.prompt, *_PAIR.chosen], [*_PAIR.prompt, *_PAIR.rejected]], device=device)
-    with torch.no_grad(), autocast(device, precision):
+    with autocast(device, precision):
         logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
     logps: Tensor = logits[:, start - 1 : -1].float().log_softmax(-1).gather(2, ids[:, start:, None])
     return logps.sum((1, 2))
@@ -79,8 +85,9 @@ def _packed_scores(model: Any, scorer: Any, windows: list[int | None]) -> tuple[
         embedded.append(output.detach().requires_grad_())
         return embedded[0].clone()
 
+    record = SimpleNamespace(append=windows.append)  # FSDP2 would hand each layer a copy of a list
     with model.get_input_embeddings().register_forward_hook(watch):
-        sums = scorer(pack([_PAIR], False, collectives.device()), packed_windows=windows)
+        sums = scorer(pack([_PAIR], False, collectives.device()), packed_windows=record)
     sums[1, 0].backward()
     assert embedded[0].grad is not None
     return sums[:2, 0].detach(), bool(embedded[0].grad[0, _CHOSEN].nan_to_num().any())

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from nbkit.runs.events import Tail
-from nbkit.training.adapters import trainable
 from nbkit.training.packed.packing import Pair
+from nbkit.training.packed.replicas import Weights
 
 
 class ScoreCache:
@@ -56,22 +56,28 @@ def _key(pair: Pair) -> str:
 class StartingWeights:
     """Puts a LoRA model back as it was before training, for as long as a block lasts. Make it before any update."""
 
-    def __init__(self, model: Any, continues_adapter: bool) -> None:
-        self._model = model
-        self._saved = [(p, p.detach().clone()) for p in trainable(model).values()] if continues_adapter else None
+    def __init__(self, model: Any, continued: Weights | None) -> None:
+        """`continued` holds the adapter, if it is an earlier one."""
+        self._model, self._continued = model, continued
+        self._saved = [part.clone() for part in continued.local_weights()] if continued else []
+        # Kept at hand, since the weights must be put back even when memory has run out.
+        self._spare = torch.empty_like(max(self._saved, key=torch.numel, default=torch.empty(0))).flatten()
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
-        if self._saved is None:
+        if not self._continued:
             with self._model.disable_adapter():
                 yield
             return
-        self._swap()
+        self._swap(self._continued)
         try:
             yield
         finally:
-            self._swap()
+            self._swap(self._continued)
 
-    def _swap(self) -> None:
-        for parameter, other in self._saved or ():
-            parameter.data, other.data = other.data, parameter.data
+    def _swap(self, weights: Weights) -> None:
+        """In place, because a sharding library keeps its own view of each weight."""
+        for part, other in zip(weights.local_weights(), self._saved, strict=True):
+            held = self._spare[: part.numel()].view_as(part).copy_(part)
+            part.copy_(other)
+            other.copy_(held)

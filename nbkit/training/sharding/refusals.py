@@ -1,0 +1,68 @@
+"""What cannot be sharded, and why. It needs no weights, so a run can be refused before they are downloaded."""
+
+import importlib.util
+from typing import Any
+
+from nbkit.config import Config
+from nbkit.errors import ConfigError
+from nbkit.files import read_json
+from nbkit.models import ModelFiles
+from nbkit.planning.engines import why_not_packed
+from nbkit.planning.settings import Settings
+
+# Optimisers that update each value from its own history alone, so that a part of a weight behaves as the whole would.
+_TORCH_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
+_BNB_OPTIMIZERS = (
+    "adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit",
+    "lion_8bit", "lion_32bit", "paged_lion_8bit", "paged_lion_32bit",
+)  # fmt: skip
+_OPTIMIZERS = {"fsdp": _TORCH_OPTIMIZERS + _BNB_OPTIMIZERS, "zero3": _TORCH_OPTIMIZERS}
+
+# PEFT reads or copies the base weights to set these up, and no rank has them.
+_ADAPTER_OPTIONS = ("use_dora", "modules_to_save", "trainable_token_indices", "target_parameters", "layer_replication")
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+def check_shardable(config: Config, settings: Settings, files: ModelFiles) -> None:
+    if settings.strategy != "ddp" and (reason := _why_not(config, settings, files)):
+        problem = f"cannot be {settings.strategy} here: {reason}."
+        raise ConfigError(f"`strategy` {problem}", {"strategy": problem})
+
+
+def _why_not(config: Config, settings: Settings, files: ModelFiles) -> str | None:
+    strategy, use_ddp = settings.strategy, '`strategy="ddp"`'
+    if settings.num_processes < 2:
+        return f"one process has no other to share the weights with. Use more, or {use_ddp}"
+    if settings.engine != "packed":
+        return f"only the packed engine shards, and {why_not_packed(config) or 'this is the trl one'}. Use {use_ddp}"
+    stored = stored_quantization(read_json(files.model / "config.json"))
+    if stored and not (stored.get("load_in_4bit") or stored.get("load_in_8bit")):
+        return f"the model's {stored.get('quant_method')} weights cannot be split. Use its unquantised original"
+    if settings.quantization == "8bit" or stored.get("load_in_8bit"):
+        return f"8-bit layers keep their own copy of each weight. Use 4-bit or unquantised weights, or {use_ddp}"
+    if strategy == "zero3" and (settings.quantization == "4bit" or stored):
+        return 'DeepSpeed does not split 4-bit weights. Use `strategy="fsdp"`, or unquantised weights'
+    optimizer = config.trainer_args.get("optim", "adamw_torch")
+    if optimizer not in _OPTIMIZERS[strategy]:
+        return f"the {optimizer} optimiser cannot work on shards. Use {', '.join(_OPTIMIZERS[strategy])}, or {use_ddp}"
+    if files.adapter and (feature := _needs_base_weights(read_json(files.adapter / "adapter_config.json"))):
+        return (
+            f"the adapter uses {feature}, and only plain LoRA is continued on shards. Merge it first, or use {use_ddp}"
+        )
+    if strategy == "zero3" and not importlib.util.find_spec("deepspeed"):
+        return 'DeepSpeed is not installed. Install it (`pip install deepspeed`), or use `strategy="fsdp"`'
+    return None
+
+
+def stored_quantization(model_config: dict[str, Any]) -> dict[str, Any]:
+    """How a pre-quantised checkpoint is stored; empty for an ordinary one."""
+    text = model_config.get("text_config") or {}
+    return dict(model_config.get("quantization_config") or text.get("quantization_config") or {})
+
+
+def _needs_base_weights(adapter: dict[str, Any]) -> str | None:
+    if adapter.get("peft_type") != "LORA":
+        return str(adapter.get("peft_type"))
+    if (start := adapter.get("init_lora_weights", True)) not in _PLAIN_STARTS:
+        return f"{start} initialisation"
+    return next((option for option in _ADAPTER_OPTIONS if adapter.get(option)), None)

@@ -1,0 +1,117 @@
+"""A checkpoint's tensors, read one at a time and named as the model names them."""
+
+import copy
+import functools
+import math
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+from nbkit.errors import ConfigError
+from nbkit.files import read_json
+from nbkit.models import weight_files
+
+
+class Stored(NamedTuple):
+    name: str
+    value: Tensor
+    scales: dict[str, Tensor]  # what a pre-quantised checkpoint keeps beside a packed weight
+
+
+class StoredWeights:
+    def __init__(self, folder: Path, model: Any) -> None:
+        self._files = {key: path for path in _weight_files(folder) for key in _keys(path)}
+        self._model = model
+        self._keys: dict[str, str] = {}  # by the model's name, for tensors that are stored as they are used
+        self._converters: dict[str, Any] = {}  # for those that transformers fuses or splits, such as a layer's experts
+        self._scales: dict[str, list[str]] = {}
+        self._sizes: dict[str, int] = {}
+        self._match_names()
+
+    def differ(self, name: str, other: str) -> bool:
+        """Whether both are stored, with different values."""
+        keys = [self._keys[each] for each in (name, other) if each in self._keys]
+        return len(keys) == 2 and not torch.equal(*map(self._read, keys))
+
+    def __iter__(self) -> Iterator[Stored]:
+        """The largest come first, while the rank still holds little else."""
+        for name in sorted(self._sizes, key=lambda name: -self._sizes[name]):
+            if name in self._converters:
+                found = self._converters.pop(name).convert(name, model=self._model, config=self._model.config)
+                for target, value in found.items():
+                    yield Stored(target, value[0] if isinstance(value, list) else value, {})
+            else:
+                key = self._keys[name]
+                scales = {scale.removeprefix(f"{key}."): self._read(scale) for scale in self._scales.get(key, ())}
+                yield Stored(name, self._read(key), scales)
+
+    def _match_names(self) -> None:
+        """By transformers' own table of renamings and conversions, as `from_pretrained` does."""
+        expected, prefix = self._model.state_dict(), self._model.base_model_prefix
+        transforms = get_model_conversion_mapping(self._model)
+        renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+        converters = [each for each in transforms if isinstance(each, WeightConverter)]
+        for key in sorted(self._files, key=dot_natural_key):
+            if ".weight." in key:
+                self._scales.setdefault(key.partition(".weight.")[0] + ".weight", []).append(key)
+                continue
+            name, pattern = rename_source_key(key, renamings, converters, prefix, expected)
+            if name not in expected and key in expected:
+                name, pattern = key, None
+            if name not in expected:
+                continue
+            self._sizes[name] = math.prod(expected[name].shape)
+            if pattern is None:
+                self._keys[name] = key
+                continue
+            if name not in self._converters:
+                self._converters[name] = copy.deepcopy(next(c for c in converters if pattern in c.source_patterns))
+            self._converters[name].add_tensor(name, key, pattern, functools.partial(self._read, key))
+        if self._scales.keys() - set(self._keys.values()):
+            raise ConfigError(
+                "This checkpoint holds quantised weights that the model fuses or does not use, so they cannot be "
+                'sharded. Use its unquantised original with `quantization="4bit"`.'
+            )
+
+    def _read(self, key: str) -> Tensor:
+        """The file is mapped anew for each tensor: pages stay resident for as long as their mapping lasts."""
+        path = self._files[key]
+        if path.suffix != ".safetensors":
+            return _unpickled(path)[key]
+        with safe_open(path, framework="pt") as file:
+            tensor: Tensor = file.get_tensor(key)
+        return tensor
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    """A folder may hold the same weights twice. These are the ones that `from_pretrained` takes."""
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / name).is_file():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").is_file():
+            return [folder / part for part in sorted(set(read_json(index)["weight_map"].values()))]
+    return weight_files(folder)
+
+
+def _keys(path: Path) -> list[str]:
+    if path.suffix == ".safetensors":
+        with safe_open(path, framework="pt") as file:
+            return list(file.keys())
+    if path.is_file() and not zipfile.is_zipfile(path):
+        raise ConfigError(
+            f"{path} is in PyTorch's format from before 1.6, which can only be read whole. Load the model and save it "
+            'again with `save_pretrained`, or use `strategy="ddp"`.'
+        )
+    return list(_unpickled(path))
+
+
+def _unpickled(path: Path) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
+    return tensors
