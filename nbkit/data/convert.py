@@ -42,7 +42,7 @@ class _Converter:
         answers = self._answers()
         if not first_wins:
             answers.reverse()
-        if chosen_only:
+        if chosen_only or not self.layout.paired:
             del answers[1:]
         if not all(answers):
             raise Dropped("null answer" if None in answers else "empty answer")

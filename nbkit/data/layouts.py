@@ -15,6 +15,8 @@ from nbkit.errors import DataError
 
 __all__ = ["MAPPING_KEYS", "VALUE_KEYS", "Layout", "recognise"]
 
+_LABELLED = "unpaired, with labels"
+
 
 @dataclass
 class Layout:
@@ -104,6 +106,9 @@ class _Recogniser:
                 raise self._unclear(
                     f"`{self.titles[chosen]}` in {self.source} seems to point at an answer, not be one."
                 )
+            if all([cells.get(chosen), cells.get(rejected)].count([]) == 1 for cells in self.sample):
+                # This is how `load_pairs` returns labelled rows, which may come back as `data`.
+                return Layout(_LABELLED, "labelled", (chosen, rejected), lambda cells: cells.get(chosen) != [])
             scores = next((pair for pair in names.TIED_SCORES if self.free.issuperset(pair)), None)
             return Layout("plain", "pairs", (chosen, rejected), scores=scores)
         if chosen or rejected:
@@ -123,7 +128,7 @@ class _Recogniser:
         if label and rivals and "label" not in self.mapping:  # the label may say which of two answers is better
             return None
         if answer and label:
-            return Layout("unpaired, with labels", "labelled", (answer,), lambda cells: winners.is_true(cells, label))
+            return Layout(_LABELLED, "labelled", (answer,), lambda cells: winners.is_true(cells, label))
         return Layout("one answer a row", "single", (answer,)) if answer else None
 
     def _find_prompt(self, layout: Layout) -> None:

@@ -28,5 +28,5 @@ ARENA = ("response_a", "response_b", "winner_model_a", "winner_model_b", "winner
 MEDIA = ("image", "images", "pixel_values", "video", "videos", "audio", "audios")
 TEMPLATE_INPUTS = ("tools", "chat_template_kwargs")
 
-ANSWERS = frozenset((*CHOSEN, *REJECTED, *SHP, *HELPSTEER, *STACK_EXCHANGE, *ARENA, "completion"))
-KNOWN = ANSWERS | {*PROMPT, *SYSTEM, *COMPLETION, *LABEL, "history"}
+ESSENTIAL = frozenset((*CHOSEN, *REJECTED, *PROMPT, *COMPLETION, *LABEL, *SHP, *HELPSTEER, *STACK_EXCHANGE, *ARENA))
+KNOWN = ESSENTIAL | {*SYSTEM, "history"}

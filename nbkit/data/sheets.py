@@ -101,8 +101,9 @@ def _under_header(
     while header and not header[-1]:
         header.pop()
     titles = distinct_titles([name or f"column {position}" for position, name in enumerate(header, 1)])
-    answers = [position for position, name in enumerate(header, 1) if column_key(name) in names.ANSWERS]
-    needed = max(answers, default=len(header))
+    # Some writers leave out empty cells at the end of a line, so a line may stop after the last column that it needs.
+    essential = [position for position, name in enumerate(header, 1) if column_key(name) in names.ESSENTIAL]
+    needed = max(essential) if len(essential) > 2 else len(header)
     for row, cells in lines:
         if not any(map(str.strip, cells)):
             continue

@@ -70,6 +70,7 @@ TABLES = {
     "header case": [[" PROMPT", "Chosen ", "Rejected\u00a0"], *CELLS],
     "index column": [["", *HEADER], *([number, *cells] for number, cells in enumerate(CELLS))],
     "empty columns": [["", *cells, "", ""] for cells in (HEADER, *CELLS)],
+    "trimmed lines": [[*HEADER, "system"], *CELLS],
     "repeated header": [HEADER, *CELLS[:2], HEADER, *CELLS[2:]],
     "repeated unused name": [[*HEADER, "note", "note"], *([*cells, "a", "b"] for cells in CELLS)],
 }

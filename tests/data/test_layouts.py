@@ -263,6 +263,7 @@ LABELLED = [{"prompt": "Q", "completion": "x", "label": label} for label in (Tru
 def test_labelled_rows_put_the_answer_on_its_side():
     answer = [assistant("x")]
     assert list(load_pairs(LABELLED)) == [row([user("Q")], answer, []), row([user("Q")], [], answer)]
+    assert list(load_pairs(load_pairs(LABELLED))) == list(load_pairs(LABELLED))
     with pytest.raises(DataError, match='method="kto"'):
         list(PairReader(LABELLED, None, None, None, "dpo"))
 

@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import datasets
 import numpy as np
@@ -161,6 +162,16 @@ def test_the_hub_streams_when_few_rows_are_wanted(hub):
     assert peek_columns("org/set", "train_prefs[:10%]") == ["prompt", "chosen", "rejected"]
     assert "train_sft, train_prefs, test_prefs" in refusal("org/set", "dev")
     assert set(hub) == {(None, True)}
+
+
+@pytest.mark.parametrize("max_samples", [None, 2])
+def test_a_repository_is_read_by_the_real_library(tmp_path, monkeypatch, max_samples):
+    for split, rows in (("train", numbered(2)), ("test", numbered(1, 9))):
+        write(tmp_path / f"repository/{split}.jsonl", rows)
+    load_dataset = partial(datasets.load_dataset, str(tmp_path / "repository"), cache_dir=str(tmp_path / "cache"))
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    monkeypatch.setattr(datasets, "load_dataset", lambda _, *args, **kwargs: load_dataset(*args, **kwargs))
+    assert list(load_pairs("org/set", max_samples=max_samples)) == [pair("Q0"), pair("Q1")]
 
 
 def test_hub_failures_say_what_to_do(hub):
