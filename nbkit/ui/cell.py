@@ -7,7 +7,7 @@ from IPython.display import display
 from nbkit.runs.job import Job
 from nbkit.ui.clock import PERIOD
 from nbkit.ui.draw import markup, style
-from nbkit.ui.kit import Kit
+from nbkit.ui.kit import Kit, present
 from nbkit.ui.panel import Panel
 from nbkit.ui.story import Story
 from nbkit.ui.text import Echo
@@ -25,7 +25,8 @@ class CellView:
         self._due = time.monotonic() + PERIOD
         # Clicks wait in a queue while a cell runs, so a Stop button would do nothing.
         hint = kit.html(markup.block("aside nbk-footer", markup.muted(_HOW_TO_STOP[job.kind])))
-        self._output = display(kit.card(style.PANEL, [self._panel.widget, hint]), display_id=True)
+        card = kit.card(style.PANEL, [self._panel.widget, hint])
+        self._output = present(card, "nbkit's panel. If it does not appear, set NBKIT_PLAIN=1 for plain progress.")
 
     def refresh(self) -> None:
         self._echo.flush()
@@ -35,10 +36,11 @@ class CellView:
             self._stopping = self._story.job.stopping
 
     def close(self) -> None:
-        """The summary takes the panel's place, so a saved notebook holds no widget that would fail to load."""
+        """The panel's output is emptied, so that a saved notebook holds no widget that would fail to load."""
         try:
-            self._output.update(self._story.summary(self._story.snapshot()), raw=True)
             self._echo.flush(final=True)
+            display(self._story.summary(self._story.snapshot()), raw=True)
+            self._output.update({"text/plain": ""}, raw=True)
         finally:
             self._panel.close()
             self._kit.close()

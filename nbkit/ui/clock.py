@@ -8,6 +8,7 @@ The button shows itself only when ticks are late, as they would be on a page tha
 
 import threading
 from collections.abc import Callable
+from typing import Any
 
 from nbkit.hardware.platforms import current_platform
 from nbkit.ui import kernel
@@ -63,7 +64,7 @@ class StandIn:
         self._clock = clock
         self._cell_ended = threading.Event()
         self._cell_ended.set()
-        self._shell = kernel.shell() if current_platform() != "colab" else None
+        self._shell: Any = kernel.shell() if current_platform() != "colab" else None
         self._hooks = {"pre_run_cell": self.begin, "post_run_cell": self._end} if self._shell else {}
         for event, hook in self._hooks.items():
             self._shell.events.register(event, hook)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import ipywidgets
+from IPython.display import display
 
 from nbkit.ui.draw import markup
 
@@ -72,6 +73,15 @@ class Section:
     def open(self) -> None:
         self._handle.value = markup.fold(self._title)  # the kernel does not know if the user has closed it since
         self._handle.value = markup.fold(self._title, opened=True)
+
+
+def present(widget: Widget, about: str) -> Any:
+    """Display `widget`, and return a handle that updates its output. `about` is shown where widgets are not.
+
+    `display(widget)` would save the text of every child in the notebook, and under ipywidgets 7 its handle is dead.
+    """
+    view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
+    return display({"application/vnd.jupyter.widget-view+json": view, "text/plain": about}, raw=True, display_id=True)
 
 
 def mark(widget: Widget, name: str, on: bool) -> None:

@@ -4,13 +4,11 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from IPython.display import display
-
 from nbkit.ui import kernel
 from nbkit.ui.clock import Clock, StandIn
 from nbkit.ui.draw import markup, style
 from nbkit.ui.draw.memory import memory, warnings
-from nbkit.ui.kit import Kit, Widget
+from nbkit.ui.kit import Kit, Widget, present
 from nbkit.ui.machine import Machine, Sampler
 from nbkit.ui.words import plain, share, size
 
@@ -67,7 +65,7 @@ class Monitor:
         if self.widget is None:
             self._open()
         self._stand_in.begin()
-        display(self.widget)
+        present(self.widget, "nbkit's memory monitor. Run the cell to see it.")
 
     def __repr__(self) -> str:
         with closing(Sampler(Path.cwd())) as sampler:

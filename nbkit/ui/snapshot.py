@@ -77,7 +77,7 @@ class Follower:
             latest=progress.steps[-1] if progress.steps else {},
             evaluations=tuple(sorted(progress.evaluations, key=lambda row: row["step"])),
             checkpoint=progress.checkpoint,
-            notes=tuple(dict.fromkeys(progress.notes)),  # a restart repeats its notes
+            notes=tuple(progress.notes),
             result=next(results, None) if status in ("finished", "stopped") else None,
             failure=failure,
             log=folder.log_file(failure.rank) if failure else None,

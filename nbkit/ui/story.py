@@ -2,13 +2,17 @@
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Generic, TypeVar
 
 from nbkit.data.report import DataReport
 from nbkit.errors import NbkitError
+from nbkit.planning.plan import Plan
 from nbkit.runs.job import Job
+from nbkit.runs.progress import Note
 from nbkit.ui.draw.markup import fold
+from nbkit.ui.draw.plan import plan_details, plan_remark
 from nbkit.ui.draw.report import report, report_remark
 from nbkit.ui.draw.summary import summary
 from nbkit.ui.logs import RankLogs
@@ -43,11 +47,18 @@ class Document(Generic[Content]):
 class Story:
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.snapshot = Follower(job).snapshot
+        self._follower = Follower(job)
         self.report = Document(job.folder.data / "report.json", DataReport.load)
+        self.plan = Document(job.folder.plan_file, Plan.load)
         self.series = Series()
         self._logs = RankLogs(job.folder, _LOG_BACKLOG)
         self._lines: deque[str] = deque(maxlen=_LOG_LINES)
+
+    def snapshot(self) -> Snapshot:
+        """The warnings of the data report and the plan count as notes, since few people unfold those. None repeats."""
+        run = self._follower.snapshot()
+        found = [text for source in (self.report.get(), self.plan.get()) if source for text in source.warnings]
+        return replace(run, notes=tuple(dict.fromkeys([*(Note("warning", text) for text in found), *run.notes])))
 
     def log(self) -> list[str]:
         """The last lines. A launch has none here, since its ranks' output goes to the cell."""
@@ -61,6 +72,8 @@ class Story:
         folds = []
         if data := self.report.get():
             folds.append(fold("Data", report(data), report_remark(data)))
+        if plan := self.plan.get():
+            folds.append(fold("Memory plan", plan_details(plan), plan_remark(plan, run.peaks)))
         html = summary(run, self.series.update(self.job.progress), folds, self.log()[-50:])
         return {"text/html": html, "text/plain": summary_text(run)}
 

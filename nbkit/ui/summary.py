@@ -78,5 +78,5 @@ def summary_text(run: Snapshot, warnings: bool = True) -> str:
     width = max((len(label) for label, _ in rows), default=0)
     lines = [f"{run.title}: {headline(run)}", *(f"  {label:{width}}  {value}" for label, value in rows)]
     lines += [f"Warning: {note.text}" for note in run.notes if warnings and note.level == "warning"]
-    lines += filter(None, [run.failure and run.failure.message, next_step(run)])
+    lines += filter(None, [run.failure.message if run.failure else None, next_step(run)])
     return plain("\n".join(lines))

@@ -72,6 +72,8 @@ class TextView:
             self._once("title", f"{run.title}, in {run.folder}")
         if "data" not in self._said and (data := self._story.report.get()):
             self._once("data", data.summary())
+        if plan := self._story.plan.get():
+            self._once("plan", plan.summary())
         for note in run.notes:
             self._once(note, f"Warning: {note.text}" if note.level == "warning" else note.text)
         if run.kind == "train" and run.status == "running" and run.phase not in ("starting", "done"):

@@ -7,6 +7,8 @@ from dataclasses import asdict
 
 from nbkit.config import Config
 from nbkit.data.report import Bin, DataReport, Drop, Limit, LongRow, Span
+from nbkit.planning.plan import Fix, Plan
+from nbkit.planning.settings import Settings
 from nbkit.runs.events import EventWriter
 from nbkit.runs.folder import RunFolder
 from nbkit.runs.job import Job
@@ -51,6 +53,25 @@ def data_report(content="Paris."):
         sample_row=1,
         sample={"chosen": [prompt, Span(f"{content}<|im_end|>", True)], "rejected": [prompt, Span("Lyon.", True)]},
         warnings=["The chosen answer is the longer in 93% of pairs, so the model may learn to write at length."],
+    )
+
+
+def memory_plan(activations=3.0):
+    sizes = {"weights": 5.5, "adapters": 0.25, "gradients": 0.25, "optimizer": 0.5, "activations": activations}
+    fits = sum(sizes.values()) <= 14
+    return Plan(
+        settings=Settings("packed", "ddp", "4bit", "fp16", 2, 4096, 36, 36, offload=False, probe=True),
+        device_name="Tesla T4",
+        capacity_bytes=14 * GIB,
+        parts={name: int(size * GIB) for name, size in sizes.items()},
+        host_bytes=6 * GIB,
+        host_capacity_bytes=29 * GIB,
+        disk_bytes=GIB,
+        disk_capacity_bytes=None,
+        download_bytes=15 * GIB,
+        reasons={"quantization": "4bit, since fp16 weights alone take 15.3 GiB.", "strategy": "ddp, the fastest."},
+        problems=[] if fits else ["The longest pair does not fit."],
+        fixes=[] if fits else [Fix({"max_length": 2048}, "Set `max_length=2048`."), Fix({}, "Use a larger card.")],
     )
 
 

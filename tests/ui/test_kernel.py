@@ -85,9 +85,9 @@ def test_showing_the_form_imports_no_torch(kernel):
 
 def test_a_blocking_panel_is_replaced_by_a_static_summary(kernel):
     before = kernel.widgets
-    (_, panel), (kind, summary) = kernel.run("watch()")
+    (_, panel), (_, summary), (_, emptied) = kernel.run("watch()")
     assert WIDGET in panel["data"]
-    assert kind == "update_display_data" and summary["transient"] == panel["transient"]
+    assert emptied["transient"] == panel["transient"] and emptied["data"] == {"text/plain": ""}
     assert set(summary["data"]) == {"text/html", "text/plain"}
     assert "Finished 3 steps" in Page(summary["data"]["text/html"]).text
     assert "Finished 3 steps" in summary["data"]["text/plain"]

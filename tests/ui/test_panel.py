@@ -11,7 +11,7 @@ from nbkit.ui.panel import Panel
 from nbkit.ui.story import Story
 from tests.fake_nvml import GIB, UUIDS
 from tests.ui.reading import Page, page
-from tests.ui.scripted import MARKUP, data_report
+from tests.ui.scripted import MARKUP, data_report, memory_plan
 
 
 @pytest.fixture
@@ -144,6 +144,17 @@ def test_the_data_report_appears_once_it_is_written(scripted, watch):
     ):
         assert shown in text
     assert "<mark>Paris.&lt;|im_end|&gt;</mark>" in look().html
+
+
+def test_planned_memory_is_shown_beside_measured(scripted, watch):
+    run = scripted(cards=UUIDS)
+    look = watch(run)
+    memory_plan().save(run.folder.plan_file)
+    assert "Fits on 2 x Tesla T4" in look().text and "since fp16 weights alone" in look().text
+    run.memory(0, weights=5, peak=9.1)
+    run.memory(1, weights=5, peak=9.9)
+    assert "peak 9.1 GiB planned 9.5 GiB" in look().text
+    assert "9.5 GiB planned · 9.9 GiB measured" in look().text
 
 
 def test_a_launch_shows_learning_only_when_steps_arrive(scripted, watch):

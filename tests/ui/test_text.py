@@ -1,5 +1,5 @@
 from nbkit.ui.views import open_view
-from tests.ui.scripted import data_report
+from tests.ui.scripted import data_report, memory_plan
 
 
 def test_a_run_in_a_terminal_reads_as_plain_lines(scripted, capsys):
@@ -7,6 +7,8 @@ def test_a_run_in_a_terminal_reads_as_plain_lines(scripted, capsys):
     view = open_view(run.job())
     run.report(data_report())
     run.supervisor.note("Packed \x1b[2Jengine.")
+    run.supervisor.note(data_report().warnings[0], "warning")
+    memory_plan().save(run.folder.plan_file)
     run.supervisor.note("Disk is low.", "warning")
     run.begin(40)
     run.evaluate(eval_loss=2.0, **{"eval_rewards/accuracies": 0.5})
@@ -22,6 +24,7 @@ def test_a_run_in_a_terminal_reads_as_plain_lines(scripted, capsys):
     lines = [" ".join(line.split()) for line in output.splitlines()]
     for once in ("Packed engine.", "Warning: Disk is low.", "Training...", data_report().summary().splitlines()[0]):
         assert lines.count(once) == 1
+    assert output.count(data_report().warnings[0]) == output.count(memory_plan().summary()) == 1
     steps = [line for line in lines if line.startswith("step ")]
     assert steps[0].startswith("step 1/40 loss 1.500") and steps[-1].startswith("step 40/40") and len(steps) < 10
     assert "Finished 40 steps in" in output

@@ -1,7 +1,7 @@
 """The data report: what training will do to the pairs."""
 
 from nbkit.data.report import DataReport, Span, describe_rows, harmless
-from nbkit.ui.draw.markup import block, facts, figures, heading, muted, notice, text
+from nbkit.ui.draw.markup import block, facts, figures, heading, muted, text
 from nbkit.ui.words import counted
 
 _SHOWN_CHARACTERS = 3000  # of each stretch of the sample
@@ -14,11 +14,11 @@ def report_remark(data: DataReport) -> str:
     parts += [
         f"{count:,} {fate}" for count, fate in ((data.cut_count, "cut"), (data.dropped_count, "dropped")) if count
     ]
-    parts += [counted(len(data.warnings), "warning")] if data.warnings else []
     return " · ".join(parts)
 
 
 def report(data: DataReport) -> str:
+    """All but the warnings, which callers show where they are seen without unfolding."""
     counts = [("To train on", data.train_count), ("Held out", data.eval_count)]
     counts += [("Cut", data.cut_count), ("Dropped", data.dropped_count)]
     means = [(f"Mean {part}", round(mean)) for part, mean in data.means.items()]
@@ -26,7 +26,6 @@ def report(data: DataReport) -> str:
         [
             block("aside", f'<span class="nbk-muted">{text(data.source)} · {text(data.layout)}</span>'),
             figures((label, f"{count:,}") for label, count in counts + means),
-            *(notice("warning", warning) for warning in data.warnings),
             _histogram(data),
             facts(_details(data)),
             *(_sample(data, side, spans) for side, spans in data.sample.items()),

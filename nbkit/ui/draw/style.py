@@ -178,6 +178,7 @@ _FORM = """
 .nbk.nbk .nbk-grid > .nbk-help { margin: 0; line-height: 1.3; }
 .nbk.nbk .nbk-grid > .nbk-wide { grid-column: 1 / -1; }
 .nbk.nbk .nbk-go { margin: 4px 0 4px 132px; gap: 12px; }
+.nbk.nbk .nbk-fix { margin: 6px 0 0 13px; }
 .nbk.nbk .nbk-indented { margin-left: var(--label); }
 .nbk.nbk .nbk-menus { padding-top: 10px; border-top: 1px dashed var(--nbk-line); }
 .nbk-code .nbk-lines { user-select: all; }

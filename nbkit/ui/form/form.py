@@ -16,7 +16,7 @@ from nbkit.ui.draw.markup import muted
 from nbkit.ui.form.code import as_code
 from nbkit.ui.form.live import LivePanel
 from nbkit.ui.form.setup import Setup
-from nbkit.ui.kit import Kit, Widget, show
+from nbkit.ui.kit import Kit, Widget, present, show
 from nbkit.ui.snapshot import Snapshot
 from nbkit.ui.story import Story
 from nbkit.ui.summary import headline
@@ -125,7 +125,7 @@ class Form:
             return
         if self._closed:
             self._open(self._setup.editor.config)
-        display(self.widget)
+        present(self.widget, "nbkit's form. Run the cell to see it.")
         self._output = display(self._joined_summaries(), raw=True, display_id=True)
 
     def __repr__(self) -> str:

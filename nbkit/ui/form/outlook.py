@@ -1,15 +1,21 @@
 """What the settings would lead to: the data report and the memory plan, kept current by a helper process."""
 
 import time
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from nbkit.config import Config
+from nbkit.planning.plan import Fix, Plan
 from nbkit.runs.preview import Preview
 from nbkit.ui.clock import Clock
-from nbkit.ui.draw.markup import muted, notice
+from nbkit.ui.draw.markup import muted, notice, prose
+from nbkit.ui.draw.plan import plan_details
 from nbkit.ui.draw.report import report, report_remark
-from nbkit.ui.kit import Kit, Section
+from nbkit.ui.kit import Kit, Section, show
+from nbkit.ui.words import share
 
 _SETTLING = 1.5  # seconds without a change before work starts, so that half-typed names are not looked up
+_MOST_FIXES = 5
 _NO_BEARING = (
     "beta", "simpo_gamma", "learning_rate", "epochs", "max_steps", "lora_alpha", "ignore_plan",
     "output_dir", "save_steps", "save_minutes", "time_budget", "mirror_repo",
@@ -19,12 +25,15 @@ _NO_BEARING = (
 class Outlook:
     """Work starts only from the page's clock, so a form that nobody is looking at starts no process."""
 
-    def __init__(self, kit: Kit) -> None:
+    def __init__(self, kit: Kit, apply: Callable[[Mapping[str, Any]], None]) -> None:
         self.clock = Clock(kit, self._advance)
         self.status = kit.html(classes="grow")
-        self.problem = kit.html()
+        self._alerts = kit.html()
+        self._fixes = [_FixRow(kit, apply) for _ in range(_MOST_FIXES)]
+        self.findings = kit.column([self._alerts, *(row.widget for row in self._fixes)])
         self._data = Section(kit, "Data report", kit.html())
-        self.sections = [self._data.widget]
+        self._plan = Section(kit, "Memory plan", kit.html())
+        self.sections = [self._data.widget, self._plan.widget]
         self._config: Config | None = None
         self._changed = 0.0
         self._answered = False
@@ -52,8 +61,11 @@ class Outlook:
                 self._preview = None
 
     def _clear(self) -> None:
-        self.status.value = self.problem.value = ""
+        self.status.value = self._alerts.value = ""
         self._data.fill("")
+        self._plan.fill("")
+        for row in self._fixes:
+            row.offer(None)
 
     def _advance(self) -> None:
         if self._config is None or time.monotonic() - self._changed < _SETTLING:
@@ -66,12 +78,42 @@ class Outlook:
             self._show(preview)
         except Exception as error:  # such as data in memory that cannot be sent; Start may still work
             self._clear()
-            self.problem.value = notice("warning", f"The data could not be examined here: {error}")
+            self._alerts.value = notice("warning", f"The data could not be examined here: {error}")
         self._preview, self._answered = None, True
         self.clock.stop()
 
     def _show(self, preview: Preview) -> None:
+        alerts = [notice("warning", text) for part in (preview.report, preview.plan) if part for text in part.warnings]
         if preview.report:
             self._data.fill(report(preview.report), report_remark(preview.report))
+        if preview.plan:
+            alerts += self._show_plan(preview.plan)
         if preview.error:
-            self.problem.value = notice("error", str(preview.error))
+            alerts.append(notice("error", str(preview.error)))
+        self._alerts.value = "".join(alerts)
+
+    def _show_plan(self, plan: Plan) -> list[str]:
+        self.status.value = muted(plan.summary())
+        self._plan.fill(plan_details(plan), share(plan.peak_bytes, plan.capacity_bytes))
+        if plan.fits:
+            return []
+        self._plan.open()
+        for row, fix in zip(self._fixes, plan.fixes, strict=False):
+            row.offer(fix)
+        advice = "Any one of these would fit:" if plan.fixes else "No setting makes it fit. Choose a smaller model."
+        return [notice("error", " ".join([*plan.problems, advice]))]
+
+
+class _FixRow:
+    """A change that would make the run fit, with a button that makes it."""
+
+    def __init__(self, kit: Kit, apply: Callable[[Mapping[str, Any]], None]) -> None:
+        self._changes: Mapping[str, Any] = {}
+        self._text = kit.html(classes="grow")
+        self._button = kit.button("Apply", lambda: apply(self._changes))
+        self.widget = kit.row([self._text, self._button], "fix")
+
+    def offer(self, fix: Fix | None) -> None:
+        self._changes, self._text.value = (fix.changes, prose(fix.text)) if fix else ({}, "")
+        show(self._button, bool(self._changes))
+        show(self.widget, fix is not None)

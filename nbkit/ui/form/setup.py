@@ -24,10 +24,10 @@ class Setup:
     def __init__(self, kit: Kit, config: Config | None, start: Callable[[], None]) -> None:
         self.shown = True
         self.editor = Editor(kit, self._changed)
-        self._outlook = Outlook(kit)
+        self._outlook = Outlook(kit, self.editor.fill)
         self._message = kit.html()
         # Start and the outlook often find the same fault, and it should be said once.
-        self._message.observe(lambda change: show(self._outlook.problem, not change.new), "value")
+        self._message.observe(lambda change: show(self._outlook.findings, not change.new), "value")
         self._code = kit.html(classes="code")
         self._start = kit.button("Start", start, "primary")
         machine = machine_line(current_platform(), read_gpus(), read_host(Path.cwd()))
@@ -39,7 +39,7 @@ class Setup:
                 self.editor.first,
                 kit.row([self._start, self._outlook.status, self._outlook.clock.widget], "go"),
                 self._message,
-                self._outlook.problem,
+                self._outlook.findings,
                 kit.column([*self._outlook.sections, *(section.widget for section in sections)], "folds"),
             ]
         )

@@ -1,0 +1,50 @@
+"""The base and the tuned model's answers, side by side."""
+
+import textwrap
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from nbkit.ui.draw.markup import block, muted, text
+from nbkit.ui.draw.results import page, reply, said
+from nbkit.ui.words import counted, plain
+
+if TYPE_CHECKING:
+    from nbkit.experiments.generation import Answer, Generation
+
+
+def answers_page(generations: Sequence["Generation"]) -> str:
+    return page(answers_html(generations))
+
+
+def answers_html(generations: Sequence["Generation"], with_prompts: bool = True) -> str:
+    exchanges = []
+    for one in generations:
+        replies = (reply(name, _aside(answer), answer.text) for name, answer in _sides(one))
+        exchanges.append(block("exchange", said(_prompt(one)) * with_prompts, block("pair", *replies)))
+    return "".join(exchanges)
+
+
+def answers_text(generations: Sequence["Generation"]) -> str:
+    exchanges = []
+    for one in generations:
+        parts = [f"{name} ({_ending(answer)}):\n{textwrap.indent(answer.text, '  ')}" for name, answer in _sides(one)]
+        exchanges.append("\n".join([textwrap.indent(_prompt(one), "> "), *parts]))
+    return plain("\n\n".join(exchanges))
+
+
+def _sides(one: "Generation") -> tuple[tuple[str, "Answer"], ...]:
+    return ("Base", one.base), ("Tuned", one.tuned)
+
+
+def _prompt(one: "Generation") -> str:
+    if len(one.prompt) == 1:
+        return one.prompt[0]["content"]
+    return "\n".join(f"{turn['role']}: {turn['content']}" for turn in one.prompt)
+
+
+def _ending(answer: "Answer") -> str:
+    return f"{counted(answer.tokens, 'token')}, {'stopped' if answer.stopped else 'did not stop'}"
+
+
+def _aside(answer: "Answer") -> str:
+    return muted(_ending(answer)) if answer.stopped else f'<span class="nbk-cut">{text(_ending(answer))}</span>'
