@@ -8,7 +8,7 @@ from nbkit.errors import ConfigError, DataError, NbkitError, RunError
 from nbkit.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from nbkit.api import form, launch, monitor, train
+    from nbkit.api import compare, form, launch, monitor, sweep, train
     from nbkit.data.pairs import Pairs, load_pairs
     from nbkit.run import Run
     from nbkit.training.callback import Callback as Callback
@@ -18,10 +18,12 @@ _HOMES = {
     "Callback": "nbkit.training.callback",
     "Pairs": "nbkit.data.pairs",
     "Run": "nbkit.run",
+    "compare": "nbkit.api",
     "form": "nbkit.api",
     "launch": "nbkit.api",
     "load_pairs": "nbkit.data.pairs",
     "monitor": "nbkit.api",
+    "sweep": "nbkit.api",
     "train": "nbkit.api",
 }
 
@@ -34,10 +36,12 @@ __all__ = [
     "Run",
     "RunError",
     "__version__",
+    "compare",
     "form",
     "launch",
     "load_pairs",
     "monitor",
+    "sweep",
     "train",
 ]
 

@@ -13,6 +13,7 @@ from nbkit.runs import calls, starting
 from nbkit.runs.job import Job
 
 if TYPE_CHECKING:
+    from nbkit.experiments.comparison import Comparison, Runs
     from nbkit.ui.form import Form
     from nbkit.ui.monitor import Monitor
 
@@ -52,6 +53,23 @@ def launch(fn: Callable[..., T], *args: Any, num_processes: int | None = None) -
     values = calls.values(job.folder)
     shutil.rmtree(job.folder.path, ignore_errors=True)  # a failed launch keeps its logs
     return values
+
+
+def sweep(config: Config | str | os.PathLike[str] | None = None, **fields: Any) -> list[Run]:
+    """Train every combination of the fields that are given as lists, one run to a GPU where the model fits one.
+
+    It blocks, and a run that fails does not end the others. Calling it again resumes the sweep.
+    """
+    from nbkit.experiments import sweep as sweeps
+
+    return [Run(folder.path) for folder in sweeps.sweep(config, fields)]
+
+
+def compare(runs: "Runs") -> "Comparison":
+    """The curves, differing settings and held-out results of a list of runs, or of those in a folder."""
+    from nbkit.experiments import comparison
+
+    return comparison.compare(runs)
 
 
 def form(config: Config | str | os.PathLike[str] | None = None) -> "Form":

@@ -45,6 +45,10 @@ def _parser() -> argparse.ArgumentParser:
     add(_watch, "folder")
     add(_stop, "folder")
     add_config_flags(add(_data, "data"), _DATA_FIELDS)
+    export = add(_export, "folder", "path")
+    export.add_argument("--format", default="merged", help="merged (the default) or adapter")
+    export.add_argument("--base", help="the unquantised base model, if the run's is quantised or has moved")
+    export.add_argument("--precision", default="auto", help="fp32, bf16 or fp16; by default, the base's")
     add(_demo).add_argument("--output-dir", help="the run folder")
     return parser
 
@@ -87,6 +91,11 @@ def _data(args: argparse.Namespace) -> None:
     if preview.report is None:
         raise preview.error or AssertionError
     print(preview.report.text())
+
+
+def _export(args: argparse.Namespace) -> None:
+    """Write a run's whole model, or its adapter, to a new folder."""
+    print(nbkit.Run(args.folder).export(args.path, args.format, base=args.base, precision=args.precision))
 
 
 def _demo(args: argparse.Namespace) -> None:

@@ -15,6 +15,10 @@ from nbkit.runs.progress import Row
 if TYPE_CHECKING:
     import pandas as pd
 
+    from nbkit.experiments.evaluation import Evaluation
+    from nbkit.experiments.export import Format, Precision
+    from nbkit.experiments.generation import Generations
+
 
 class Run:
     """A run that is going on or over, started by this kernel or by any other."""
@@ -100,6 +104,59 @@ class Run:
         if self.status != "finished" or output_dir is not None:
             self._job = starting.relaunch(starting.reopen(self._job.folder, changes))
         return self.watch() if wait else self
+
+    def evaluate(
+        self,
+        data: Any = None,
+        *,
+        split: str | None = None,
+        columns: dict[str, Any] | None = None,
+        max_samples: int | None = None,
+    ) -> "Evaluation":
+        """Score the model before and after this run, on its held-out pairs or on `data`."""
+        from nbkit.experiments.evaluation import evaluate
+
+        return evaluate(self._job.folder, data, split, columns, max_samples)
+
+    def generate(
+        self, prompts: Any, *, max_new_tokens: int = 256, temperature: float = 0.0, seed: int = 0
+    ) -> "Generations":
+        """The model's answers before and after this run. A prompt is a text or a list of messages."""
+        from nbkit.experiments.generation import Asking
+
+        return Asking(self._job.folder, prompts, max_new_tokens, temperature, seed).answers()
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        format: "Format" = "merged",
+        *,
+        base: str | os.PathLike[str] | None = None,
+        precision: "Precision" = "auto",
+    ) -> Path:
+        """Write a whole model or the adapter to a new folder, with the tokenizer and a model card.
+
+        `base` is the unquantised model, if the run's own is stored quantised or has moved. `precision` is that of the
+        merged weights; by default, the base's.
+        """
+        from nbkit.experiments.export import export
+
+        return export(self._job.folder, path, format, base, precision)
+
+    def push_to_hub(
+        self,
+        repo: str,
+        format: "Format" = "merged",
+        *,
+        private: bool = True,
+        overwrite: bool = False,
+        base: str | os.PathLike[str] | None = None,
+        precision: "Precision" = "auto",
+    ) -> str:
+        """Upload what `export` writes, and return its address. A repository with files in it needs `overwrite`."""
+        from nbkit.experiments.upload import push_to_hub
+
+        return push_to_hub(self._job.folder, repo, format, private, overwrite, base, precision)
 
 
 def _table(rows: list[Row], first: list[str]) -> "pd.DataFrame":

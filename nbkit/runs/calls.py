@@ -1,5 +1,6 @@
 """Carrying a launched function to the ranks, and their values back."""
 
+import linecache
 import pickle
 import sys
 import tempfile
@@ -10,6 +11,7 @@ import cloudpickle
 
 from nbkit.errors import ConfigError
 from nbkit.files import cache_dir
+from nbkit.hardware.gpus import Gpu
 from nbkit.runs.folder import RunFolder
 from nbkit.runs.job import Job
 from nbkit.runs.spawning import claim_devices, spawn
@@ -32,13 +34,17 @@ def dump(value: Any, file: IO[bytes]) -> None:
     file.flush()
 
 
-def start_call(function: Callable[..., Any], args: tuple[Any, ...], num_processes: int | None) -> Job:
+def start_call(
+    function: Callable[..., Any], args: tuple[Any, ...], num_processes: int | None, cards: list[Gpu] | None = None
+) -> Job:
+    """Given `cards`, the job gets exactly those, even if they outnumber its ranks."""
     if not callable(function):
         raise ConfigError(f"`launch` takes a function, not {function!r:.60}. Write launch(fn, x), not launch(fn(x)).")
-    gpus, ranks = claim_devices(num_processes)
+    gpus, ranks = claim_devices(num_processes, cards)
+    gpus = claim_devices(None, cards)[0] if cards else gpus
     with tempfile.TemporaryFile() as call:  # it has no name, since arguments may hold secrets
         try:
-            dump((function, args), call)
+            dump((function, args, _cell_sources()), call)
         except Exception as error:
             raise ConfigError(
                 f"The function, an argument or a global that it uses cannot be sent to the ranks: {error}. "
@@ -47,6 +53,11 @@ def start_call(function: Callable[..., Any], args: tuple[Any, ...], num_processe
         folder = RunFolder(tempfile.mkdtemp(dir=cache_dir("launches")))
         folder.create("launch", ranks=ranks)
         return spawn(folder, gpus, ranks, call=call.fileno())
+
+
+def _cell_sources() -> dict[str, Any]:
+    """IPython keeps each cell's text in `linecache`, with no file behind it. Tracebacks in the ranks need it."""
+    return {name: entry for name, entry in linecache.cache.copy().items() if len(entry) == 4 and entry[1] is None}
 
 
 def values(folder: RunFolder) -> list[Any]:

@@ -32,7 +32,12 @@ def claim_devices(num_processes: int | str | None, gpus: Sequence[Gpu] | None = 
 
 
 def spawn(
-    folder: RunFolder, gpus: list[Gpu], ranks: int, deadline: float | None = None, call: int | None = None
+    folder: RunFolder,
+    gpus: list[Gpu],
+    ranks: int,
+    deadline: float | None = None,
+    call: int | None = None,
+    cores: int | None = None,
 ) -> Job:
     """Start the job in `folder`, and return once it counts as running. `call` is a launch's open, pickled function."""
     job = Job(folder)
@@ -48,7 +53,7 @@ def spawn(
             stdin=subprocess.DEVNULL,  # so that nothing can wait on a prompt
             stdout=log,
             stderr=log,
-            env=worker_environment(gpus, ranks),
+            env=worker_environment(gpus, ranks, cores),
             pass_fds=[] if call is None else [call],
             start_new_session=True,  # so that neither an interrupt nor a restart of the kernel reaches it
         )
@@ -63,7 +68,11 @@ def spawn(
     return job
 
 
-def worker_environment(gpus: Sequence[Gpu] = (), ranks: int = 1) -> dict[str, str]:
+def count_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def worker_environment(gpus: Sequence[Gpu] = (), ranks: int = 1, cores: int | None = None) -> dict[str, str]:
     env = {k: v for k, v in os.environ.items() if not k.startswith(_STALE_PREFIXES) and k not in _STALE_NAMES}
     env["PYTHONPATH"] = os.pathsep.join(os.fspath(entry) or "." for entry in sys.path)  # the kernel's own modules
     env["PYTHONUNBUFFERED"] = "1"
@@ -73,9 +82,8 @@ def worker_environment(gpus: Sequence[Gpu] = (), ranks: int = 1) -> dict[str, st
         env |= {"ACCELERATE_USE_CPU": "true", "CUDA_VISIBLE_DEVICES": ""}
     elif all(card.uuid for card in gpus):
         env["CUDA_VISIBLE_DEVICES"] = ",".join(str(card.uuid) for card in gpus)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     defaults = {
-        "OMP_NUM_THREADS": str(max(cores // ranks, 1)),
+        "OMP_NUM_THREADS": str(max((cores or count_cores()) // ranks, 1)),
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # torch.cuda.is_available() would otherwise spoil the fork
         "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",  # micro-batches of every size fragment fixed segments
         "TRL_EXPERIMENTAL_SILENCE": "1",

@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbkit.config import Config
 from nbkit.data import sources
@@ -34,6 +34,14 @@ _FREE_TRAINER_ARGS = ("report_to", "run_name", "project", "eval_steps")
 _EXPORT_SECONDS = 30 * 60  # of a Kaggle session, left for whatever follows training
 
 
+class Share(NamedTuple):
+    """What a sweep gives one of its runs, in place of what its config alone would take."""
+
+    ranks: int
+    cores: int
+    deadline: float | None
+
+
 def open_folder(config: Config) -> RunFolder:
     """The run folder for `config`: a new one, or the one that holds the same run."""
     _check_trainer_args(config)
@@ -54,13 +62,14 @@ def open_folder(config: Config) -> RunFolder:
     return folder
 
 
-def relaunch(folder: RunFolder, gpus: Sequence[Gpu] | None = None) -> Job:
+def relaunch(folder: RunFolder, gpus: Sequence[Gpu] | None = None, share: Share | None = None) -> Job:
     """Start a supervisor for `folder`, unless its run is going on or has finished. `gpus` narrows its cards."""
     job = Job(folder)
     if job.poll() in ("running", "finished"):
         return job
     config = folder.config()
-    job = spawn(folder, *claim_devices(config.num_processes, gpus), deadline(config))
+    ranks, cores, ends = share or (config.num_processes, None, deadline(config))
+    job = spawn(folder, *claim_devices(ranks, gpus), ends, cores=cores)
     if not config.mirror_repo and (warning := platforms.why_temporary(folder.path)):
         EventWriter(folder, "kernel", job.progress.attempt).note(warning, "warning")
     return job

@@ -16,6 +16,7 @@ from nbkit.training.packed import loop
 from nbkit.training.packed.probe import why_not_packable
 from nbkit.training.session import Session
 from nbkit.training.sharding.shards import Shards
+from nbkit.training.tracking import tracking
 from nbkit.workers.reporter import Reporter
 
 
@@ -24,6 +25,13 @@ def train(folder: RunFolder, reporter: Reporter, deadline: float | None) -> str:
     transformers.logging.disable_progress_bar()
     reporter.phase("loading")
     session = Session(folder, reporter, deadline)
+    with tracking(session):
+        _train(session)
+    return "stopped" if session.stopped else "finished"
+
+
+def _train(session: Session) -> None:
+    reporter = session.reporter
     with memory.explained_while_loading():
         model, shards = _load(session)
     reporter.measure(model)
@@ -39,7 +47,6 @@ def train(folder: RunFolder, reporter: Reporter, deadline: float | None) -> str:
             from nbkit.training import trl_engine  # TRL takes seconds to import
 
             trl_engine.train(session, model)
-    return "stopped" if session.stopped else "finished"
 
 
 def _load(session: Session) -> tuple[Any, Shards | None]:

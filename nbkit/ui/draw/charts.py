@@ -70,7 +70,7 @@ def ticks(low: float, high: float, most: int = 4) -> list[float]:
     return [index * gap for index in range(first, last + 1)]
 
 
-def _label(value: float) -> str:
+def axis_label(value: float) -> str:
     if abs(value) >= 1e9 or 0 < abs(value) < 1e-3:
         return f"{value:.1e}".replace(".0e", "e")
     unit, suffix = (1e6, "M") if abs(value) >= 1e6 else (1e3, "k") if abs(value) >= 1e4 else (1, "")
@@ -96,11 +96,11 @@ def _svg(chart: Chart, run: Snapshot, curves: Curves, ink: str) -> str:
     grid = "".join(f"M{_LEFT} {y(level):.1f}H{_RIGHT}" for level in levels)
     labels = [
         f'<text x="{_LEFT - 6}" y="{y(level) + 4:.1f}" text-anchor="end">'
-        f"{percent(level) if chart.is_share else _label(level)}</text>"
+        f"{percent(level) if chart.is_share else axis_label(level)}</text>"
         for level in levels
     ]
     labels += [
-        f'<text x="{x(step):.1f}" y="{_BOTTOM + 16}">{_label(step) if step else "step 0"}</text>'
+        f'<text x="{x(step):.1f}" y="{_BOTTOM + 16}">{axis_label(step) if step else "step 0"}</text>'
         for step in ticks(0, last_step, most=min(6, int(last_step)))
         if step <= last_step
     ]

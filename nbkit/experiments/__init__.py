@@ -1,0 +1,1 @@
+"""What follows training, from the kernel's side: evaluating, generating, sweeping, comparing and exporting."""

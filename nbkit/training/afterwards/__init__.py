@@ -1,0 +1,1 @@
+"""The worker side of what follows training: scoring, generating and merging."""
