@@ -16,7 +16,7 @@ from nbkit.training.packed.scorer import Scorer
 class Head(Module):
     """Gathered once for all its chunks. Ranks have different numbers of those, so a gather for each would hang."""
 
-    def __init__(self, chunked: Module) -> None:
+    def __init__(self, chunked: Callable[..., Tensor]) -> None:
         super().__init__()
         self.chunked = chunked
 
@@ -30,7 +30,7 @@ class ShardedScorer(Scorer):
     def __init__(self, model: Any, precision: str) -> None:
         super().__init__(model, precision)
         self.unused = ModuleList(_beside(model, [self.decoder, self.head.project]))  # such as a vision tower
-        self.head = Head(self.head)  # type: ignore[assignment]
+        self.head: Any = Head(self.head)
         self.layers = list(_layers(self.decoder, set(model._no_split_modules or ())))
         if not self.layers:
             raise ConfigError(

@@ -27,10 +27,12 @@ class Zero3(Shards):
         model = skeleton.model
         scorer = ShardedScorer(model, precision)
         skeleton.fill(self._own_part)
-        # Otherwise each submodule is gathered when called, and ranks call different experts and numbers of chunks.
-        deepspeed.utils.set_z3_leaf_modules(scorer, [Head, *{type(layer) for layer in scorer.layers}])
+        # DeepSpeed would gather each submodule when it is called, and ranks may call different experts.
+        deepspeed.utils.set_z3_leaf_modules(scorer, list({type(layer) for layer in scorer.layers}))
+        scorer.head = _without_submodules(scorer.head)
         self.optimizer = build_optimizer(model, arguments)
         self._engine = deepspeed.initialize(model=scorer, optimizer=self.optimizer, config=_engine_config())[0]
+        model.enable_input_require_grads()  # a leaf's gradients are collected when that of its input is ready
         self.scorer = lambda pack, **probing: self._engine(pack=pack, **probing)  # it warns about positional ones
         super().__init__(model, arguments, precision)
 
@@ -70,6 +72,14 @@ class Zero3(Shards):
         optimizer.empty_partition_cache()
         by_rank = [optimizer.state_dict() | state] * collectives.world_size()  # it reads only its own
         optimizer.load_state_dict(by_rank, load_from_fp32_weights=True)
+
+
+def _without_submodules(head: Any) -> Head:
+    """The head as one module that owns its weights. As a leaf, it would lose the embedding's share of a tied gradient."""
+    flat = Head(head.chunked.forward)
+    for index, parameter in enumerate(head.parameters()):
+        flat.register_parameter(f"weight_{index}", parameter)
+    return flat
 
 
 def _import_deepspeed() -> Any:
