@@ -8,7 +8,7 @@ from nbkit.errors import ConfigError, DataError, NbkitError, RunError
 from nbkit.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from nbkit.api import compare, form, launch, monitor, sweep, train
+    from nbkit.api import compare, form, launch, monitor, plan, sweep, train
     from nbkit.data.pairs import Pairs, load_pairs
     from nbkit.run import Run
     from nbkit.training.callback import Callback as Callback
@@ -23,6 +23,7 @@ _HOMES = {
     "launch": "nbkit.api",
     "load_pairs": "nbkit.data.pairs",
     "monitor": "nbkit.api",
+    "plan": "nbkit.api",
     "sweep": "nbkit.api",
     "train": "nbkit.api",
 }
@@ -41,6 +42,7 @@ __all__ = [
     "launch",
     "load_pairs",
     "monitor",
+    "plan",
     "sweep",
     "train",
 ]

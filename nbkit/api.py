@@ -14,6 +14,8 @@ from nbkit.runs.job import Job
 
 if TYPE_CHECKING:
     from nbkit.experiments.comparison import Comparison, Runs
+    from nbkit.planning.machines import Hardware
+    from nbkit.planning.plan import Plan
     from nbkit.ui.form import Form
     from nbkit.ui.monitor import Monitor
 
@@ -35,6 +37,16 @@ def train(config: Config | str | os.PathLike[str] | None = None, *, wait: bool =
         print(f"Resuming the unfinished run in {folder.path}.")
     run = Run(starting.relaunch(folder).folder.path)
     return run.watch() if wait else run
+
+
+def plan(config: Config | str | os.PathLike[str] | None = None, hardware: "Hardware" = None, **fields: Any) -> "Plan":
+    """The memory that a run would take and what each "auto" would become, without downloading any weights.
+
+    `hardware` is this machine by default, or "kaggle-t4x2", "colab-t4", or a count of GPUs and their GiB, as "2x24".
+    """
+    from nbkit.runs.preview import wait_for_plan
+
+    return wait_for_plan(as_config(config, **fields), hardware)
 
 
 def launch(fn: Callable[..., T], *args: Any, num_processes: int | None = None) -> list[T]:

@@ -45,6 +45,9 @@ def _parser() -> argparse.ArgumentParser:
     add(_watch, "folder")
     add(_stop, "folder")
     add_config_flags(add(_data, "data"), _DATA_FIELDS)
+    plan = add(_plan)
+    plan.add_argument("--hardware", help="kaggle-t4x2, colab-t4, or GPUs and their GiB, as 2x24; by default, this one")
+    add_config_flags(plan)
     export = add(_export, "folder", "path")
     export.add_argument("--format", default="merged", help="merged (the default) or adapter")
     export.add_argument("--base", help="the unquantised base model, if the run's is quantised or has moved")
@@ -56,6 +59,13 @@ def _parser() -> argparse.ArgumentParser:
 def _train(args: argparse.Namespace) -> None:
     """Train on every GPU, or resume the run that these settings describe."""
     nbkit.train(config_from(args))
+
+
+def _plan(args: argparse.Namespace) -> int:
+    """Show the memory that a run would take, without downloading weights. The exit code is 1 if it does not fit."""
+    plan = nbkit.plan(config_from(args), args.hardware)
+    print(plan.text())
+    return int(not plan.fits)
 
 
 def _resume(args: argparse.Namespace) -> None:

@@ -45,6 +45,7 @@ class Plan:
     problems: list[str] = field(default_factory=list)  # a sentence for each thing that does not fit
     fixes: list[Fix] = field(default_factory=list)  # any one of them is enough
     warnings: list[str] = field(default_factory=list)
+    basis: dict[str, Any] = field(default_factory=dict)  # what it was made for, to compare with on resuming
 
     @property
     def fits(self) -> bool:

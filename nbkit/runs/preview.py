@@ -4,26 +4,31 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from typing import Any
 
 from nbkit.config import Config
 from nbkit.data.report import DataReport
 from nbkit.errors import NbkitError, RunError
+from nbkit.hardware.gpus import read_gpus
 from nbkit.hardware.secrets import redact
+from nbkit.planning.machines import Hardware, described
+from nbkit.planning.plan import Plan
 from nbkit.runs import calls
 from nbkit.runs.spawning import worker_environment
 
 
 class Preview:
-    """Starts at once and never blocks, except in `wait`. When done, it has a `report` and `plan`, or an `error`."""
+    """Starts at once and never blocks, except in `wait`. When done, it has a `report` and `plan`, or an `error`.
 
-    def __init__(self, config: Config, hardware: Any = None) -> None:
+    If only the plan failed, it has the report beside the error. A plan that does not fit is no error.
+    """
+
+    def __init__(self, config: Config, hardware: Hardware = None) -> None:
         self.report: DataReport | None = None
-        self.plan: Any = None
+        self.plan: Plan | None = None
         self.error: NbkitError | None = None
         self._answer, self._output = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
         with tempfile.TemporaryFile() as question:
-            calls.dump((config, hardware), question)
+            calls.dump((config, hardware, read_gpus()), question)  # the helper is shown no GPU
             question.seek(0)
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "nbkit.workers.preview", str(self._answer.fileno())],
@@ -58,3 +63,13 @@ class Preview:
         self._process.kill()
         self._process.wait()
         self.done()
+
+
+def wait_for_plan(config: Config, hardware: Hardware) -> Plan:
+    if hardware is not None:
+        described(hardware, config.num_processes)  # a misspelt name need not wait for the tokenizer
+    preview = Preview(config, hardware)
+    preview.wait()
+    if preview.plan is None:
+        raise preview.error or AssertionError
+    return preview.plan

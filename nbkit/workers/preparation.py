@@ -1,5 +1,6 @@
-"""Everything that happens once before the ranks start: tokenize, decide the settings, download the weights."""
+"""Everything that happens once before the ranks start: tokenize, plan the memory, download the weights."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,15 @@ from nbkit.errors import ConfigError
 from nbkit.files import staged
 from nbkit.hardware.gpus import read_gpus
 from nbkit.models import ModelFiles
-from nbkit.planning.choice import choose
-from nbkit.planning.engines import why_not_packed
+from nbkit.planning import machines
+from nbkit.planning.machines import Machine
+from nbkit.planning.plan import Plan
+from nbkit.planning.planner import Planner, basis
 from nbkit.planning.settings import Settings
 from nbkit.runs import checkpoints
 from nbkit.runs.events import EventWriter
 from nbkit.runs.folder import RunFolder
+from nbkit.training.lengths import all_lengths
 
 
 def prepare(folder: RunFolder, events: EventWriter, ranks: int) -> None:
@@ -30,7 +34,7 @@ def prepare(folder: RunFolder, events: EventWriter, ranks: int) -> None:
         with staged(folder.data) as draft:
             tokenize(config, files, model_config, draft)
 
-    _settle(folder, config, model_config, ranks, events)
+    _settle(folder, config, files, model_config, _this_machine(folder, ranks), events)
 
     events.write("phase", phase="downloading" if files.revision else "loading")
     files = models.with_weights(files)
@@ -56,19 +60,77 @@ def tokenize(config: Config, files: ModelFiles, model_config: Any, into: Path) -
     return prepare_data(config, files.tokenizer, files.model, context, into)
 
 
-def _settle(folder: RunFolder, config: Config, model_config: Any, ranks: int, events: EventWriter) -> None:
-    if folder.settings_file.exists():
-        settings = Settings.load(folder.settings_file)
-        if settings.num_processes == ranks:
-            return
-        if checkpoints.saved(folder) and (settings.engine, settings.strategy) != ("packed", "ddp"):
-            raise ConfigError(
-                f"This run's checkpoints belong to {settings.num_processes} ranks ({settings.engine} engine, "
-                f"{settings.strategy}), not {ranks}. Resume with `num_processes={settings.num_processes}`."
-            )
-        kept = ("engine", "strategy", "quantization", "precision")
-        config = config.replace(**{name: getattr(settings, name) for name in kept})
-    settings = choose(config, model_config, read_gpus(), ranks)
-    if config.engine == "auto" and (reason := why_not_packed(config)):
-        events.note(f"Using the trl engine: {reason}.")
-    settings.save(folder.settings_file)
+def settings_in_fp32(folder: RunFolder) -> Settings | None:
+    """The run's settings planned again in fp32, with its engine, strategy and quantization; None if it cannot fit.
+
+    The room is that of the stored plan, since the ranks that ask are holding the memory now.
+    """
+    config, files = folder.config(), ModelFiles.load(folder.base_file)
+    old, settings = Plan.load(folder.plan_file), Settings.load(folder.settings_file)
+    machine = Machine(
+        old.device_name, settings.num_processes, old.capacity_bytes, cards=len(read_gpus()), ram=old.host_capacity_bytes
+    )
+    planner = Planner(config, files, read_model_config(config, files), all_lengths(folder.data), machine)
+    plan = planner.plan(replace(settings, precision="fp32"))
+    return plan.settings if plan.fits else None
+
+
+def _this_machine(folder: RunFolder, ranks: int) -> Machine:
+    machine = machines.present(read_gpus(), ranks, folder.path)
+    if machine.disk is None:
+        return machine
+    # A resumed run's checkpoints make way for its next ones.
+    taken = sum(path.stat().st_size for path in folder.checkpoints.rglob("*") if path.is_file())
+    return replace(machine, disk=machine.disk + taken)
+
+
+def _settle(
+    folder: RunFolder, config: Config, files: ModelFiles, model_config: Any, machine: Machine, events: EventWriter
+) -> None:
+    """Leave settings.json and plan.json in the folder, in agreement, or refuse the run."""
+    settings = Settings.load(folder.settings_file) if folder.settings_file.exists() else None
+    old = Plan.load(folder.plan_file) if folder.plan_file.exists() else None
+    unchanged = old is not None and old.basis == basis(config, machine)
+    if old and unchanged and old.settings == settings:
+        return
+    if settings:
+        _check_ranks(folder, settings, machine.ranks)
+    planner = Planner(config, files, model_config, all_lengths(folder.data), machine)
+    if settings and unchanged:  # what the run learnt from running out of memory or overflowing outranks any plan
+        planner.restate(settings, old).save(folder.plan_file)
+        return
+
+    plan = planner.plan(settings)
+    if not plan.fits and not config.ignore_plan:
+        if settings is None:  # a run that has begun keeps the plan that belongs to its settings
+            plan.save(folder.plan_file)
+        raise ConfigError(f"{plan.refusal()}\nTo start it as it is, set `ignore_plan=True`.")
+    plan.settings.save(folder.settings_file)
+    plan.save(folder.plan_file)
+    _announce(plan, config, events, fresh=settings is None)
+
+
+def _check_ranks(folder: RunFolder, settings: Settings, ranks: int) -> None:
+    free_to_change = (settings.engine, settings.strategy) == ("packed", "ddp") or not checkpoints.saved(folder)
+    if settings.num_processes != ranks and not free_to_change:
+        raise ConfigError(
+            f"This run's checkpoints belong to {settings.num_processes} ranks ({settings.engine} engine, "
+            f"{settings.strategy}), not {ranks}. Resume with `num_processes={settings.num_processes}`."
+        )
+
+
+def _announce(plan: Plan, config: Config, events: EventWriter, fresh: bool) -> None:
+    """Say each choice that changes the result or the speed in a way that the user did not ask for."""
+    settings = plan.settings
+    surprises = {
+        "engine": settings.engine == "trl" and "the trl engine",
+        "quantization": settings.quantization != "none" and f"{settings.quantization} weights",
+        "strategy": settings.strategy != "ddp" and settings.strategy,
+    }
+    for name, choice in surprises.items():
+        if fresh and choice and getattr(config, name) == "auto":
+            events.note(f"Using {choice}: {plan.reasons[name].partition(': ')[2]}")
+    for warning in plan.warnings:
+        events.note(warning, "warning")
+    if not plan.fits:
+        events.note(f"{' '.join(plan.problems)} Starting anyway, since `ignore_plan` is set.", "warning")

@@ -7,22 +7,41 @@ import tempfile
 from pathlib import Path
 
 from nbkit import models
-from nbkit.errors import NbkitError
+from nbkit.config import Config
+from nbkit.errors import NbkitError, RunError
+from nbkit.hardware.gpus import Gpu
+from nbkit.planning import machines
+from nbkit.planning.planner import Planner
+from nbkit.training.lengths import all_lengths
 from nbkit.workers.preparation import read_model_config, tokenize
 
 
 def main() -> None:
-    config, _hardware = pickle.load(sys.stdin.buffer)
+    config, hardware, gpus = pickle.load(sys.stdin.buffer)
     report = plan = error = None
     try:
         files = models.locate(config)
         model_config = read_model_config(config, files)
         with tempfile.TemporaryDirectory(prefix="nbkit-") as scratch:
             report = tokenize(config, files, model_config, Path(scratch))
+            lengths = all_lengths(Path(scratch))
+        plan = Planner(config, files, model_config, lengths, _machine(config, hardware, gpus)).plan()
     except NbkitError as raised:
         error = raised
+    except Exception as raised:  # building a model runs its own code, and the report is still worth having
+        if report is None:
+            raise
+        error = RunError(f"{config.model} could not be built to plan its memory: {type(raised).__name__}: {raised}")
     with os.fdopen(int(sys.argv[1]), "wb") as answer:
         pickle.dump((report, plan, error), answer)
+
+
+def _machine(config: Config, hardware: machines.Hardware, gpus: list[Gpu]) -> machines.Machine:
+    if hardware is not None:
+        return machines.described(hardware, config.num_processes)
+    ranks = max(len(gpus), 1) if config.num_processes == "auto" else config.num_processes
+    machines.check_ranks(ranks, len(gpus))
+    return machines.present(gpus, ranks, Path(config.output_dir or ".").expanduser())
 
 
 if __name__ == "__main__":

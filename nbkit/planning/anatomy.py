@@ -1,0 +1,72 @@
+"""What the planner knows about a model, as plain numbers. `tracing` reads them off the model itself."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Unpackable(Exception):
+    """Why the packed engine cannot run a model, where that shows without its weights."""
+
+
+class Load(NamedTuple):
+    """The sizes of a micro-batch. Every tensor of a pass is proportional to one of them."""
+
+    once: float = 1  # for tensors that are shaped like a weight
+    tokens: float = 0  # that pass through the layers
+    slots: float = 0  # that attention sees, where a shared prompt counts again for each answer
+    scored: float = 0  # that pass through the head
+    logit_rows: float = 0  # the scored tokens whose logits exist at one time
+    scores: float = 0  # pairs of a query and a key whose scores or mask exist at one time
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The live tensors of one forward and backward pass through a model's first layers, for any `Load`.
+
+    A row holds the bytes per unit of each of a load's sizes, so its product with a load is a number of bytes.
+    """
+
+    kept: np.ndarray  # a row for each layer: what it leaves behind for the backward pass
+    working: list[np.ndarray]  # for each layer, a row for each moment in it: what is alive besides earlier layers' kept
+    head: np.ndarray  # the same for the moments after the last layer
+    embedding: np.ndarray  # and for those before the first
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The number of values in a part of the model."""
+
+    plain: int = 0  # that are never quantised
+    linear: int = 0  # that bitsandbytes quantises
+    adapter: int = 0
+
+    def __add__(self, other: "Weights") -> "Weights":
+        return Weights(self.plain + other.plain, self.linear + other.linear, self.adapter + other.adapter)
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    whole: Weights
+    layer: Weights  # the largest decoder layer
+    head: int  # values in the head, or in the embedding if that has more
+    tied: bool  # whether the two are one tensor
+    largest_linear: int
+    trainable: int
+    vocabulary: int
+    width: int
+    head_rows: int  # the tokens whose logits the packed engine makes at a time
+    stand_ins: list[int]  # for each decoder layer, the traced one that is built like it
+    stored: str | None  # "4bit" or "8bit" for a checkpoint that is quantised already
+    double_quantised: bool
+    file_bytes: int  # about the size of the checkpoint
+    trace: Callable[
+        [str, str, bool], Trace
+    ]  # by engine, precision and whether layers are recomputed; may be Unpackable
+    warnings: list[str]
+
+    @property
+    def layers(self) -> int:
+        return len(self.stand_ins)

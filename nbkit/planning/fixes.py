@@ -1,0 +1,98 @@
+"""The changes that would make a run fit. Each one is checked by planning the run again with it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from nbkit.config import Config
+from nbkit.errors import ConfigError
+from nbkit.planning import machines
+from nbkit.planning.anatomy import Anatomy
+from nbkit.planning.choice import choose, largest
+from nbkit.planning.memory import Case
+from nbkit.planning.plan import Fix
+from nbkit.sizes import MIB, format_size
+
+_RESUMABLE = ("token_budget", "recompute")
+_LOOSENED = (*_RESUMABLE, "quantization", "strategy", "precision", "engine")
+_LENGTH_STEP = 64
+_CARD_GIB = (16, 24, 40, 48, 80, 141)
+_LEAST_HELD = 64 * MIB
+
+
+def find_fixes(case: Case, examine: Callable[[Config], Anatomy], begun: bool) -> list[Fix]:
+    """`begun` leaves out what a resumed run may not change."""
+    fixes = [] if begun else list(_shorter(case))
+    fixes += _looser(case, _RESUMABLE if begun else _LOOSENED)
+    if not begun:
+        fixes += _fewer_trained(case, examine)
+    return [*fixes, *_more_room(case)]
+
+
+def _fits(case: Case, **changes: Any) -> bool:
+    try:
+        case = replace(case, config=case.config.replace(**changes))
+        return not case.disk_shortages() and case.fits(choose(case))
+    except ConfigError:  # the change conflicts with another setting
+        return False
+
+
+def _set(changes: dict[str, Any]) -> str:
+    return "Set " + " and ".join(f"`{name}={value!r}`".replace("'", '"') for name, value in changes.items())
+
+
+def _shorter(case: Case) -> Iterator[Fix]:
+    def fits(steps: int) -> bool:
+        return _fits(replace(case, data=case.data.cut_to(steps * _LENGTH_STEP)))
+
+    if steps := largest(1, (case.data.longest - 1) // _LENGTH_STEP, fits):
+        changes, lengths = {"max_length": steps * _LENGTH_STEP}, case.data.sequences
+        verb = "cuts" if case.config.overlong == "cut" else "drops"
+        over = int((lengths > changes["max_length"]).sum())
+        yield Fix(changes, f"{_set(changes)}, which {verb} {over:,} of {len(lengths):,} pairs.")
+
+
+def _looser(case: Case, names: tuple[str, ...]) -> list[Fix]:
+    """Hand settings back to the planner: one if that is enough, or else the fewest that are."""
+    config = case.config
+    every = {name: "auto" for name in names if getattr(config, name) != "auto"}
+    if case.machine.is_cpu and "quantization" in names and config.lora_r and config.quantization != "4bit":
+        every["quantization"] = "4bit"
+    found = [{name: value} for name, value in every.items() if _fits(case, **{name: value})]
+    if not found and every and _fits(case, **every):
+        for name in list(every):
+            rest = {other: value for other, value in every.items() if other != name}
+            every = rest if _fits(case, **rest) else every
+        found = [every]
+    return [Fix(changes, f"{_set(changes)}.") for changes in found]
+
+
+def _fewer_trained(case: Case, examine: Callable[[Config], Anatomy]) -> Iterator[Fix]:
+    config = case.config
+    if case.continues_adapter or 0 < config.lora_r <= 8:
+        return
+    changes = {"lora_r": 16 if config.lora_r == 0 or config.lora_r > 32 else 8}
+    if _fits(replace(case, model=examine(config.replace(**changes))), **changes):
+        what = "a smaller adapter" if config.lora_r else "an adapter in place of every weight"
+        yield Fix(changes, f"{_set(changes)}, to train {what}.")
+
+
+def _more_room(case: Case) -> Iterator[Fix]:
+    machine = case.machine
+    if machine.held >= _LEAST_HELD and _fits(
+        replace(case, machine=replace(machine, capacity=machine.capacity + machine.held))
+    ):
+        yield Fix({}, f"Free the {format_size(machine.held)} that other processes hold on the GPU: restart the kernel.")
+    if machine.ranks < machine.cards and _fits(replace(case, machine=replace(machine, ranks=machine.cards))):
+        changes = {"num_processes": machine.cards}
+        yield Fix(changes, f"{_set(changes)}.")
+    if case.disk_shortages() and _fits(replace(case, machine=replace(machine, disk=None, cache_disk=None))):
+        yield Fix({}, "Free some disk, or put `output_dir` and HF_HOME on a larger one.")
+        return
+    count = max(machine.cards, 1)
+    others = [("Kaggle's two T4s", machines.NAMED["kaggle-t4x2"])]
+    others += [(f"{count} x {gib} GiB of GPU memory", machines.sized(count, gib)) for gib in _CARD_GIB]
+    for name, other in others:
+        if _fits(replace(case, machine=other)) and (other.name, other.ranks) != (machine.name, machine.cards):
+            yield Fix({}, f"Run it on {name}.")
+            return

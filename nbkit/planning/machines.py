@@ -1,0 +1,128 @@
+"""The machine that a run is planned for: this one, a named one, or so many GPUs of a given size."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from huggingface_hub import constants as hub
+
+from nbkit.errors import ConfigError
+from nbkit.hardware.gpus import Gpu
+from nbkit.hardware.host import read_host
+from nbkit.sizes import GIB, MIB
+
+Hardware = str | tuple[int, float] | None
+
+CPU = "CPU"
+CPU_RANK_BYTES = 640 * MIB  # Python and the libraries, before any tensor
+
+_RUNTIME_BYTES = 512 * MIB  # of a card, outside torch's tensors: the CUDA context, cuBLAS and NCCL
+_ALLOCATOR_SHARE = 0.02  # lost between the allocator's blocks
+_DRIVER_SHARE = 0.03  # of a card's nominal size, which no process can have
+_T4_FREE = 14_912 * MIB
+_COUNT_AND_SIZE = re.compile(r"(\d+)\s*x\s*(\d+(?:\.\d+)?)\s*(?:gi?b)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Sizes are bytes, and None is a size that is not known."""
+
+    name: str
+    ranks: int
+    capacity: int  # for one rank's tensors, on the device that has the least
+    bf16: bool | None = False
+    cards: int = 0
+    size: int = 0  # a device's whole memory, which tells one kind of machine from another
+    held: int = 0  # what other processes, such as the kernel, take from `capacity`
+    ram: int | None = None
+    disk: int | None = None
+    cache_disk: int | None = None  # where downloads go
+    cache_shares_disk: bool = False
+    guessed: bool = False  # whether the device's memory could not be read, and a T4's stands in for it
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.name == CPU
+
+    @property
+    def local_ranks(self) -> int:
+        return min(self.ranks, self.cards or self.ranks)
+
+
+def usable(free: float) -> int:
+    """What tensors can take of a card's free memory."""
+    return max(int((free - _RUNTIME_BYTES) * (1 - _ALLOCATOR_SHARE)), 0)
+
+
+# The hosts' figures are those that the platforms' users report, less 1 GiB for the kernel.
+NAMED = {
+    "kaggle-t4x2": Machine("Tesla T4", 2, usable(_T4_FREE), cards=2, ram=28 * GIB, disk=int(19.5 * GIB)),
+    "colab-t4": Machine("Tesla T4", 1, usable(_T4_FREE), cards=1, ram=11 * GIB),
+}
+
+
+def described(hardware: Hardware, num_processes: int | str = "auto") -> Machine:
+    """A machine that is not this one."""
+    machine = NAMED.get(hardware) if isinstance(hardware, str) else None
+    machine = machine or sized(*_count_and_size(hardware))
+    if isinstance(num_processes, str):
+        return machine
+    check_ranks(num_processes, machine.cards)
+    return replace(machine, ranks=num_processes)
+
+
+def sized(count: int, gib: float) -> Machine:
+    return Machine(f"{gib:g} GiB GPU", count, usable(gib * GIB * (1 - _DRIVER_SHARE)), bf16=None, cards=count)
+
+
+def check_ranks(ranks: int, cards: int) -> None:
+    if cards and ranks > cards:
+        problem = f"is {ranks}, but the machine has {cards} GPU{'s' * (cards > 1)}. Each process needs its own."
+        raise ConfigError(f"`num_processes` {problem}", {"num_processes": problem})
+
+
+def present(gpus: Sequence[Gpu], ranks: int, folder: Path) -> Machine:
+    """This machine as it is now: only memory that is free counts. No `gpus` means CPU ranks."""
+    host, cache = read_host(folder), read_host(Path(hub.HF_HUB_CACHE))
+    ram = None if host.ram_total is None else host.ram_total - (host.ram_used or 0)
+    machine = Machine(
+        CPU, ranks, 0, ram=ram, disk=host.disk_free, cache_disk=cache.disk_free,
+        cache_shares_disk=_disk_of(folder) == _disk_of(Path(hub.HF_HUB_CACHE)),
+    )  # fmt: skip
+    if not gpus:
+        each = (_T4_FREE if ram is None else ram) // ranks
+        return replace(machine, capacity=max(each - CPU_RANK_BYTES, 0), size=host.ram_total or 0, guessed=ram is None)
+    used = [gpu if gpu.total else replace(gpu, total=_T4_FREE, used=0) for gpu in gpus[:ranks]]
+    tightest = min(used, key=lambda gpu: (gpu.total or 0) - (gpu.used or 0))
+    total = tightest.total or 0
+    capacity = usable(total - (tightest.used or 0))
+    return replace(
+        machine,
+        name=tightest.name or "GPU",
+        capacity=capacity,
+        # Not torch.cuda.is_bf16_supported(), which counts a T4's emulation.
+        bf16=all((gpu.capability or (0,))[0] >= 8 for gpu in used),
+        cards=len(gpus),
+        size=min(gpu.total or 0 for gpu in used),
+        held=max(usable(total * (1 - _DRIVER_SHARE)) - capacity, 0),
+        guessed=not all(gpu.total for gpu in gpus[:ranks]),
+    )
+
+
+def _disk_of(path: Path) -> int:
+    path = path.absolute()
+    return next(place.stat().st_dev for place in (path, *path.parents) if place.exists())
+
+
+def _count_and_size(hardware: object) -> tuple[int, float]:
+    if isinstance(hardware, str) and (match := _COUNT_AND_SIZE.fullmatch(hardware.strip())):
+        hardware = (int(match[1]), float(match[2]))
+    if isinstance(hardware, tuple | list) and len(hardware) == 2:
+        count, gib = hardware
+        if type(count) is int and isinstance(gib, int | float) and count >= 1 and 1 <= gib <= 1024:
+            return count, gib
+    raise ConfigError(
+        f"`hardware` should be {', '.join(map(repr, NAMED))}, or a count of GPUs and the GiB of each, such as "
+        f"'2x24' or (2, 24), not {hardware!r}."
+    )

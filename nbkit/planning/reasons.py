@@ -1,0 +1,112 @@
+"""Why each setting is what it is, in words."""
+
+from dataclasses import replace
+from typing import Any
+
+from nbkit.errors import ConfigError
+from nbkit.planning.choice import CPU_BUDGET, GPU_BUDGET, why_trl
+from nbkit.planning.memory import Case
+from nbkit.planning.settings import Settings
+from nbkit.sizes import format_size
+
+
+def values(settings: Settings) -> dict[str, str]:
+    """Each setting that a plan settles, as a reason begins with it."""
+    recompute = f"{settings.recompute or 'none'} of {settings.layers} layers"
+    return {
+        "engine": settings.engine,
+        "precision": settings.precision,
+        "quantization": settings.quantization,
+        "strategy": settings.strategy,
+        "recompute": recompute + ", with their inputs in host memory" * settings.offload,
+        "token_budget": f"{settings.token_budget:,} tokens",
+    }
+
+
+def explain(case: Case, settings: Settings) -> dict[str, str]:
+    causes = {
+        "engine": _engine, "precision": _precision, "quantization": _quantization,
+        "strategy": _strategy, "recompute": _recompute, "token_budget": _token_budget,
+    }  # fmt: skip
+    return {
+        name: f"{value}: {causes[name](case, settings) if getattr(case.config, name) == 'auto' else 'as set'}."
+        for name, value in values(settings).items()
+    }
+
+
+def _engine(case: Case, settings: Settings) -> str:
+    return why_trl(case) or "it runs each prompt once and pads nothing"
+
+
+def _precision(case: Case, settings: Settings) -> str:
+    if case.machine.is_cpu:
+        return "there is no GPU"
+    if case.machine.bf16 is None:
+        return "assuming compute capability 8.0 or more; fp16, for an older card, takes the same memory"
+    return "the cards have it" if case.machine.bf16 else "bf16 needs compute capability 8.0"
+
+
+def _quantization(case: Case, settings: Settings) -> str:
+    if case.model.stored:
+        return "the checkpoint is stored so"
+    if settings.quantization != "none":
+        return f"unquantised weights {_need(case, _leanest(case, settings), quantization='none')}"
+    if not case.config.lora_r:
+        return "every weight is trained"
+    if case.machine.is_cpu:
+        return "a CPU run is quantised only if asked"
+    return "zero3 cannot shard quantised weights" if settings.strategy == "zero3" else "the weights fit as they are"
+
+
+def _strategy(case: Case, settings: Settings) -> str:
+    if settings.strategy != "ddp":
+        can_quantise = case.config.quantization == "auto" and case.config.lora_r
+        least = "4bit" if can_quantise else settings.quantization
+        return f"a whole copy on each GPU {_need(case, _leanest(case, settings), strategy='ddp', quantization=least)}"
+    if settings.num_processes == 1:
+        return "there is one process"
+    if case.machine.is_cpu:
+        return "a CPU run is sharded only if asked"
+    if case.fits(settings):
+        return "a whole copy fits on each GPU, so only gradients pass between them"
+    try:
+        case.check_shardable(case.config, replace(settings, strategy="fsdp"))
+    except ConfigError as refusal:
+        return f"it {refusal.fields['strategy'].rstrip('.')}"
+    return "sharding would save nothing"
+
+
+def _recompute(case: Case, settings: Settings) -> str:
+    if settings.offload:
+        return f"keeping them on the GPU {_need(case, _leanest(case, settings), offload=False)}"
+    if settings.recompute:
+        return f"keeping every activation {_need(case, settings, recompute=0)}"
+    return "every activation fits"
+
+
+def _token_budget(case: Case, settings: Settings) -> str:
+    if settings.engine == "trl" and case.config.method != "sft":
+        return "not used, since TRL's trainer takes a fixed number of pairs at a time"
+    longest = int(case.data.tokens.max())
+    alone = f"; a longer pair (they go up to {longest:,}) runs alone" if longest > settings.token_budget else ""
+    if settings.token_budget >= case.data.step_tokens(case.config, settings.num_processes):
+        return "a rank's whole share of a step goes in one micro-batch"
+    if settings.token_budget >= (CPU_BUDGET if case.machine.is_cpu else GPU_BUDGET):
+        return f"more would be no faster{alone}"
+    return f"the most that fits{alone}" if case.fits(settings) else "each pair runs alone"
+
+
+def _leanest(case: Case, settings: Settings) -> Settings:
+    """As little memory for activations as the config allows."""
+    if case.config.token_budget == "auto":
+        settings = replace(settings, token_budget=1)
+    if case.config.recompute == "auto":
+        settings = replace(settings, recompute=settings.layers, offload=settings.engine == "packed")
+    return settings
+
+
+def _need(case: Case, settings: Settings, **changes: Any) -> str:
+    needed = case.footprint(replace(settings, **changes))
+    if needed.peak <= case.machine.capacity and needed.host > (case.machine.ram or needed.host):
+        return f"would take {format_size(needed.host)} of host RAM"
+    return f"would take {format_size(needed.peak)}"

@@ -1,0 +1,80 @@
+"""The costliest micro-batches that a run's data can make."""
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from nbkit.config import Config
+from nbkit.planning.anatomy import Anatomy, Load
+
+_PADDED = 0.85  # the packed engine's attention pads a sequence that has this share of the other's length
+_QUERY_BLOCK = 256  # and takes this many queries at a time where it has to make the scores itself
+
+
+class Workload:
+    def __init__(self, lengths: np.ndarray) -> None:
+        """`lengths` has three rows (prompt, chosen, rejected) and a column for each pair."""
+        self.lengths = lengths = lengths.astype(np.int64)
+        self.sequences = lengths[0] + lengths[1:].max(axis=0)  # what `max_length` limits
+        self.tokens = lengths.sum(axis=0)
+
+    @cached_property
+    def longest(self) -> int:
+        return int(self.sequences.max())
+
+    def cut_to(self, limit: int) -> "Workload":
+        """At least as costly as the data would be with this `max_length`, however each pair is cut."""
+        answers = np.minimum(self.lengths[1:], limit - 1)
+        return Workload(np.vstack([np.minimum(self.lengths[0], limit - answers.max(axis=0)), answers]))
+
+    def step_tokens(self, config: Config, ranks: int) -> int:
+        """The most that one rank can get in a step."""
+        return int(self._ascending[-math.ceil(config.batch_size / ranks) :].sum())
+
+    def packed(self, config: Config, model: Anatomy, ranks: int, budget: int) -> list[Load]:
+        """The pairs that are the costliest alone in one way or another, and the fullest micro-batch of several."""
+        share = math.ceil(config.batch_size / ranks)
+        loads = [self._load(np.array([index]), config, model) for index in self._extremes]
+        fitting = int(np.searchsorted(self._ascending, budget, side="right"))
+        count = int(np.searchsorted(np.cumsum(self._ascending[: min(fitting, share)]), budget, side="right"))
+        if count > 1:
+            loads.append(self._load(self._order[fitting - count : fitting], config, model, budget))
+        return loads
+
+    def padded(self, config: Config, ranks: int, budget: int) -> Load:
+        """The trl engine's longest batch: rows of prompt and answer, padded to one length."""
+        share = max(config.batch_size // ranks, 1)
+        if config.method == "sft":
+            most = max(budget // self.longest, 1)
+            rows = max(size for size in range(1, share + 1) if share % size == 0 and size <= most)
+        else:
+            rows = 2 * share if config.loss_type.startswith("aot") else 2
+        tokens = rows * self.longest
+        return Load(tokens=tokens, slots=tokens, scored=tokens, logit_rows=tokens, scores=tokens * self.longest)
+
+    def _load(self, pairs: np.ndarray, config: Config, model: Anatomy, most: float = math.inf) -> Load:
+        """These pairs together, scaled down to `most` tokens if they have more."""
+        tokens = int(self.tokens[pairs].sum())
+        scale = min(most / tokens, 1)
+        scored = scale * (tokens if config.method == "orpo" else int(self.lengths[1:, pairs].sum()))
+        slots = scale * int(self._slots[pairs].sum())
+        queries = min(_QUERY_BLOCK, int(self.sequences[pairs].max()))
+        return Load(1, scale * tokens, slots, scored, min(scored, model.head_rows), slots * queries)
+
+    @cached_property
+    def _slots(self) -> np.ndarray:
+        shorter = self.lengths[0] + self.lengths[1:].min(axis=0)
+        return self.sequences + np.where(shorter >= _PADDED * self.sequences, self.sequences, shorter)
+
+    @cached_property
+    def _extremes(self) -> set[int]:
+        return {int(sizes.argmax()) for sizes in (self.tokens, self._slots, self.lengths[1:].sum(axis=0))}
+
+    @cached_property
+    def _order(self) -> np.ndarray:
+        return np.argsort(self.tokens)
+
+    @cached_property
+    def _ascending(self) -> np.ndarray:
+        return self.tokens[self._order]
