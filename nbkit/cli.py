@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 
 import nbkit
 from nbkit.flags import add_config_flags, config_from, given_fields
-from nbkit.runs.starting import FREE_FIELDS
+from nbkit.runs.folder import RunFolder
+from nbkit.runs.starting import FREE_FIELDS, open_folder, reopen
+from nbkit.workers.placement import placement
 
 Command = Callable[[argparse.Namespace], int | None]
 
@@ -58,7 +60,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def _train(args: argparse.Namespace) -> None:
     """Train on every GPU, or resume the run that these settings describe."""
-    nbkit.train(config_from(args))
+    config = config_from(args)
+    if not _joined(lambda: open_folder(config)):
+        nbkit.train(config)
 
 
 def _plan(args: argparse.Namespace) -> int:
@@ -70,7 +74,18 @@ def _plan(args: argparse.Namespace) -> int:
 
 def _resume(args: argparse.Namespace) -> None:
     """Continue a run from its last checkpoint."""
-    nbkit.Run(args.folder).resume(**given_fields(args))
+    if not _joined(lambda: reopen(RunFolder(args.folder), given_fields(args))):
+        nbkit.Run(args.folder).resume(**given_fields(args))
+
+
+def _joined(find_folder: Callable[[], RunFolder]) -> bool:
+    """Under torchrun, `accelerate launch` or srun, train as one of their ranks."""
+    if place := placement():
+        from nbkit.ui.views import open_view
+        from nbkit.workers.joined import join
+
+        join(place, find_folder, open_view)
+    return place is not None
 
 
 def _watch(args: argparse.Namespace) -> None:

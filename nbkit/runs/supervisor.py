@@ -49,7 +49,7 @@ class Supervisor:
 
     def _attempt(self) -> tuple[str, Failure | None, str | None]:
         """The status, the failure if there was one, and the reason to try again if that would help."""
-        attempt = Attempt(self.folder, self.events.attempt, self.ranks, self.deadline, self.call)
+        attempt = self._start_attempt()
         reports: list[Event] = []
         try:
             stall = self._watch(attempt, reports)
@@ -72,6 +72,9 @@ class Supervisor:
             Settings(**error["settings"]).save(self.folder.settings_file)
             return "failed", failure, error["message"]
         return "failed", failure, None
+
+    def _start_attempt(self) -> Attempt:
+        return Attempt(self.folder, self.events.attempt, self.ranks, self.deadline, self.call)
 
     def _watch(self, attempt: Attempt, reports: list[Event]) -> Failure | None:
         """Return when the attempt has ended or should be ended, with the stall if that is the reason."""

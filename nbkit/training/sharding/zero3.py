@@ -6,6 +6,7 @@ so an adapter stays in fp32 beside half-precision frozen weights and a step that
 
 import os
 import sysconfig
+import warnings
 from typing import Any
 
 from torch import Tensor
@@ -75,7 +76,7 @@ class Zero3(Shards):
 
 
 def _without_submodules(head: Any) -> Head:
-    """The head as one module that owns its weights. As a leaf, it would lose the embedding's share of a tied gradient."""
+    """One module that owns the head's weights. A leaf would lose the embedding's share of a tied gradient."""
     flat = Head(head.chunked.forward)
     for index, parameter in enumerate(head.parameters()):
         flat.register_parameter(f"weight_{index}", parameter)
@@ -89,6 +90,7 @@ def _import_deepspeed() -> Any:
         os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")])
     import deepspeed
 
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # its calls, thousands a run
     deepspeed.init_distributed()  # takes over the group that the ranks have joined
     return deepspeed
 

@@ -1,0 +1,63 @@
+"""A rank under another launcher. Rank 0 prepares the run folder while the others wait, and then all train."""
+
+import importlib
+import os
+import socket
+import sys
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from nbkit.errors import RunError
+from nbkit.models import ModelFiles
+from nbkit.runs.attempt import Orders
+from nbkit.runs.events import EventWriter
+from nbkit.runs.folder import RunFolder
+from nbkit.runs.processes import die_with_parent
+from nbkit.workers import rank
+from nbkit.workers.reporter import report_error
+
+_PREPARATION = timedelta(hours=12)  # it includes the download; if it fails, the supervisor ends the wait
+
+
+def main(orders: Orders, port_key: str) -> int:
+    folder, number = RunFolder(orders.folder), int(os.environ["RANK"])
+    events = EventWriter(folder, f"rank-{number}", orders.attempt, number)
+    try:
+        store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_PREPARATION)
+        if number == 0:
+            events.write("phase", phase="preparing")
+        importlib.import_module("nbkit.training.worker")  # now, or a rank that is slow at it would look stalled
+        if number == 0:
+            from nbkit.workers.preparation import prepare
+
+            prepare(folder, events, orders.ranks)
+            store.set(port_key, _free_port())
+        # Each attempt meets on a port of its own: the launcher's store still holds the last one's addresses.
+        os.environ["MASTER_PORT"] = store.get(port_key).decode()
+        _check_visible(ModelFiles.load(folder.base_file), number)
+    except Exception as error:
+        report_error(events, error)
+        return 1
+    return rank.run(orders)
+
+
+def _free_port() -> str:
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        return str(probe.getsockname()[1])
+
+
+def _check_visible(files: ModelFiles, number: int) -> None:
+    for path in filter(None, (files.model, files.adapter)):
+        if not path.is_dir():
+            raise RunError(
+                f"Rank {number} cannot see {path}, where rank 0 has the model. Keep the model, or the Hub's cache "
+                "(HF_HOME), on a file system that all machines mount at the same path."
+            )
+
+
+if __name__ == "__main__":
+    received = Orders.received()
+    die_with_parent(received.supervisor)
+    os._exit(main(received, sys.argv[2]))
