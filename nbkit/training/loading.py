@@ -54,6 +54,9 @@ def ready_for_training(model: PreTrainedModel, dtype: torch.dtype) -> None:
             module.p = 0.0  # it would make the policy differ from its reference at the start
         if hasattr(module, "compute_dtype"):  # a 4-bit layer
             _reset_4bit(module, dtype)
+    for parameter in model.parameters():  # a pre-quantised checkpoint keeps its own dtype, whatever was asked for
+        if parameter.dtype in (torch.float16, torch.bfloat16) and not hasattr(parameter, "quant_state"):
+            parameter.data = parameter.data.to(dtype)
 
 
 def _reset_4bit(layer: Any, dtype: torch.dtype) -> None:

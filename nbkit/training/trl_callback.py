@@ -23,6 +23,8 @@ class SessionCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._session.start_training()
+        if args.eval_on_start:
+            self._session.reporter.phase("evaluating")
 
     def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._session.reporter.pulse()
@@ -54,7 +56,7 @@ class SessionCallback(TrainerCallback):
             session.open_checkpoint(12 * sum(parameter.numel() for parameter in trainable(self._model).values()))
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if 0 < state.global_step < state.max_steps:
+        if state.global_step < state.max_steps:
             self._session.start_training()
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:

@@ -36,16 +36,9 @@ _TRAINERS = {
 def train(session: Session, model: Any) -> None:
     trainer = _build_trainer(session, model)
     session.begin(trainer.args.max_steps)
-    if not session.resumed:
-        _evaluate(session, trainer)
     trainer.train(resume_from_checkpoint=session.resumed and str(session.resumed.path))
     save_result(session, model)
-    if not session.stopped:
-        _evaluate(session, trainer)
-
-
-def _evaluate(session: Session, trainer: Any) -> None:
-    if trainer.eval_dataset is not None:
+    if not session.stopped and trainer.eval_dataset is not None:
         session.reporter.phase("evaluating")
         trainer.evaluate()
 
@@ -68,6 +61,8 @@ def _build_trainer(session: Session, model: Any) -> Any:
         # nbkit sets recomputation layer by layer. transformers 5.23 renamed the argument.
         "activation_checkpointing" if "activation_checkpointing" in known else "gradient_checkpointing": False,
         "eval_strategy": "steps" if held_out and "eval_steps" in config.trainer_args else "no",
+        # Calling evaluate() first instead would mark the model as prepared, and train() would then leave DDP out.
+        "eval_on_start": bool(held_out) and not session.resumed,
         "save_strategy": "no",  # the callback asks for each checkpoint
         "logging_nan_inf_filter": False,  # the filter would log an average in place of a NaN
         "remove_unused_columns": False,
