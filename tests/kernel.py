@@ -1,0 +1,73 @@
+"""A real Jupyter kernel to run cells in."""
+
+import os
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+from jupyter_client.manager import start_new_kernel
+
+PATIENCE = 300  # seconds; only a hang should reach it
+
+
+class CellError(Exception):
+    pass
+
+
+class Kernel:
+    def __init__(self, folder, **environment):
+        paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | environment
+        self.manager, self.client = start_new_kernel(PATIENCE, cwd=str(folder), env=environment)
+        self.process = psutil.Process(self.manager.provisioner.pid)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.client.stop_channels()
+        self.manager.shutdown_kernel(now=True)
+
+    def start(self, code):
+        return self.client.execute(textwrap.dedent(code), stop_on_error=False)
+
+    def finish(self, cell):
+        """The cell's text output. Raises CellError with its exception."""
+        output, error = "", None
+        while True:
+            message = self.client.get_iopub_msg(timeout=PATIENCE)
+            kind, content = message["msg_type"], message["content"]
+            if message["parent_header"].get("msg_id") != cell:
+                continue
+            if kind == "stream":
+                output += content["text"]
+            elif kind in ("execute_result", "display_data", "update_display_data"):
+                output += content["data"].get("text/plain", "") + "\n"
+            elif kind == "error":
+                error = CellError(f"{content['ename']}: {content['evalue']}")
+            elif kind == "status" and content["execution_state"] == "idle":
+                if error:
+                    raise error
+                return output
+
+    def run(self, code):
+        return self.finish(self.start(code))
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return value
+
+
+def alive(processes):
+    def running(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return [process for process in processes if running(process)]

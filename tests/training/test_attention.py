@@ -1,0 +1,126 @@
+"""What a T4's memory-efficient kernel needs, checked at the call into it, and which models may be packed at all."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+from nbkit import Config
+from nbkit.planning.settings import Settings
+from nbkit.training.adapters import make_trainable
+from nbkit.training.loading import ready_for_training
+from nbkit.training.packed.attention import NotPackable, packed_attention_in
+from nbkit.training.packed.packing import Pair, pack
+from nbkit.training.packed.probe import why_not_packable
+from nbkit.training.packed.scorer import Scorer
+from nbkit.training.ungrouped import use_ungrouped_attention
+from tests import tiny
+
+SETTINGS = Settings("packed", "ddp", "none", "fp32", 1, 2048, layers=2, recompute=0, offload=False, probe=False)
+
+
+def lora_model(architecture="llama", dtype=torch.float32, **changes):
+    base = tiny.model(architecture, **changes).to(dtype)
+    ready_for_training(base, dtype)
+    return make_trainable(base, Config(model="m", data="d"), None)
+
+
+def row_of(length):
+    return pack([Pair([5] * length, [6] * length, [7] * length)], True, torch.device("cpu"))
+
+
+class KernelCalls(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.nn.functional.scaled_dot_product_attention:
+            self.calls.append((args, kwargs))
+        return function(*args, **(kwargs or {}))
+
+
+def test_the_kernel_gets_fp16_ungrouped_heads_and_no_mask():
+    model = lora_model()  # fp32 weights under autocast, where queries and keys would arrive in fp32
+    with packed_attention_in(model), KernelCalls() as kernel:
+        Scorer(model, "fp16")(row_of(8))
+    assert len(kernel.calls) == 2
+    for (query, key, value), options in kernel.calls:
+        assert query.dtype == key.dtype == value.dtype == torch.float16
+        assert query.shape == key.shape == value.shape
+        assert options["is_causal"]
+        assert "attn_mask" not in options
+
+
+@pytest.mark.parametrize("mask", [[1, 1, 1, 1], [1, 1, 1, 0]])
+def test_the_trl_engine_ungroups_heads_too(mask):
+    model, inputs = lora_model(), {"input_ids": torch.tensor([[5, 6, 7, 8]]), "attention_mask": torch.tensor([mask])}
+    expected = model(**inputs).logits
+    use_ungrouped_attention(model)
+    with KernelCalls() as kernel:
+        torch.testing.assert_close(model(**inputs).logits, expected)
+    assert [key.shape[1] for (_, key, _), _ in kernel.calls] == [4, 4]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "gemma2"])
+def test_what_is_kept_for_the_backward_pass_is_linear_and_holds_no_logits(architecture):
+    model = lora_model(architecture)
+
+    def kept(length):
+        tensors = {}
+
+        def note(tensor):
+            if not tensor.is_leaf or not (tensor.requires_grad or tensor._base is not None):
+                tensors[tensor.untyped_storage().data_ptr()] = tensor
+            return tensor
+
+        with packed_attention_in(model), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            Scorer(model, "fp32")(row_of(length))
+        assert not [t.shape for t in tensors.values() if t.shape[-1:] == (tiny.VOCABULARY,) and len(t) > length]
+        return sum(tensor.untyped_storage().nbytes() for tensor in tensors.values())
+
+    assert kept(400) <= 2.02 * kept(200)
+
+
+def test_an_ordinary_batch_is_refused_inside_and_works_again_outside():
+    model, ids = lora_model(), torch.tensor([[5, 6, 7]])
+    with packed_attention_in(model), pytest.raises(NotPackable, match="layout"):
+        model(input_ids=ids)
+    assert model.generate(input_ids=ids, min_new_tokens=2, max_new_tokens=2).shape == (1, 5)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "mistral", "starcoder2", "gemma2", "phi", "gpt2"])
+@pytest.mark.parametrize(("precision", "dtype"), [("fp32", torch.float32), ("fp16", torch.float16)])
+def test_the_probe_accepts(architecture, precision, dtype):
+    assert why_not_packable(lora_model(architecture, dtype), replace(SETTINGS, precision=precision), 1000) is None
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("fp32", torch.float32), ("bf16", torch.bfloat16)])
+def test_the_probe_finds_a_leak_however_small(precision, dtype):
+    model = lora_model("lfm2", dtype, initializer_range=0.02)
+    assert "carry the chosen answer over" in why_not_packable(model, replace(SETTINGS, precision=precision), 100)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes"),
+    [("bloom", {}), ("falcon", {"alibi": True}), ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1})],
+)
+def test_the_probe_refuses_position_biases_and_sinks(architecture, changes):
+    assert why_not_packable(lora_model(architecture, **changes), SETTINGS, 100)
+
+
+def test_the_probe_finds_a_head_that_does_more_than_project():
+    model = lora_model()
+
+    def sharpen(module, inputs, output):
+        output.logits = output.logits * 1.1
+
+    model.register_forward_hook(sharpen)
+    assert "scores differ" in why_not_packable(model, SETTINGS, 100)
+
+
+def test_the_probe_finds_a_window_that_attention_is_not_told_of():
+    model = lora_model(sliding_window=64)
+    assert why_not_packable(model, SETTINGS, 64) is None
+    assert "window" in why_not_packable(model, SETTINGS, 65)
