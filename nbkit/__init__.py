@@ -8,7 +8,7 @@ from nbkit.errors import ConfigError, DataError, NbkitError, RunError
 from nbkit.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from nbkit.api import compare, form, launch, monitor, plan, sweep, train
+    from nbkit.api import compare, doctor, form, launch, monitor, plan, sweep, train
     from nbkit.data.pairs import Pairs, load_pairs
     from nbkit.run import Run
     from nbkit.training.callback import Callback as Callback
@@ -19,6 +19,7 @@ _HOMES = {
     "Pairs": "nbkit.data.pairs",
     "Run": "nbkit.run",
     "compare": "nbkit.api",
+    "doctor": "nbkit.api",
     "form": "nbkit.api",
     "launch": "nbkit.api",
     "load_pairs": "nbkit.data.pairs",
@@ -38,6 +39,7 @@ __all__ = [
     "RunError",
     "__version__",
     "compare",
+    "doctor",
     "form",
     "launch",
     "load_pairs",

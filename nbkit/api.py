@@ -1,7 +1,6 @@
 """The functions that users call."""
 
 import os
-import shutil
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -13,6 +12,7 @@ from nbkit.runs import calls, starting
 from nbkit.runs.job import Job
 
 if TYPE_CHECKING:
+    from nbkit.checkup import Checkup
     from nbkit.experiments.comparison import Comparison, Runs
     from nbkit.planning.machines import Hardware
     from nbkit.planning.plan import Plan
@@ -62,9 +62,7 @@ def launch(fn: Callable[..., T], *args: Any, num_processes: int | None = None) -
         job.kill()
     if job.poll() == "stopped":
         raise RunError("The launch was stopped from outside before it returned.")
-    values = calls.values(job.folder)
-    shutil.rmtree(job.folder.path, ignore_errors=True)  # a failed launch keeps its logs
-    return values
+    return calls.values(job.folder)
 
 
 def sweep(config: Config | str | os.PathLike[str] | None = None, **fields: Any) -> list[Run]:
@@ -96,3 +94,10 @@ def monitor() -> "Monitor":
     from nbkit.ui.monitor import Monitor
 
     return Monitor()
+
+
+def doctor() -> "Checkup":
+    """Check the platform, packages, devices, disk, the Hub and a real launch, and print a report without secrets."""
+    from nbkit.checkup import check_up
+
+    return check_up()

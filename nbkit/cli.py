@@ -54,6 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--format", default="merged", help="merged (the default) or adapter")
     export.add_argument("--base", help="the unquantised base model, if the run's is quantised or has moved")
     export.add_argument("--precision", default="auto", help="fp32, bf16 or fp16; by default, the base's")
+    add(_doctor)
     add(_demo).add_argument("--output-dir", help="the run folder")
     return parser
 
@@ -121,6 +122,11 @@ def _data(args: argparse.Namespace) -> None:
 def _export(args: argparse.Namespace) -> None:
     """Write a run's whole model, or its adapter, to a new folder."""
     print(nbkit.Run(args.folder).export(args.path, args.format, base=args.base, precision=args.precision))
+
+
+def _doctor(args: argparse.Namespace) -> int:
+    """Check that this machine can train. The exit code is 1 if it cannot."""
+    return int(not nbkit.doctor().ok)
 
 
 def _demo(args: argparse.Namespace) -> None:

@@ -81,7 +81,7 @@ def test_data_in_memory_compares_but_cannot_be_saved(tmp_path):
 
 
 def test_arguments_that_nbkit_manages_are_refused_before_anything_starts(tmp_path):
-    with pytest.raises(ConfigError, match="cannot set per_device_train_batch_size.*`batch_size`"):
+    with pytest.raises(ConfigError, match=r"cannot set per_device_train_batch_size.*`batch_size`"):
         nbkit.train(config(trainer_args={"per_device_train_batch_size": 1}, output_dir=tmp_path / "run"))
     assert not (tmp_path / "run").exists()
 

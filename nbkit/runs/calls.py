@@ -2,6 +2,7 @@
 
 import linecache
 import pickle
+import shutil
 import sys
 import tempfile
 from collections.abc import Callable
@@ -61,5 +62,7 @@ def _cell_sources() -> dict[str, Any]:
 
 
 def values(folder: RunFolder) -> list[Any]:
-    """What each rank returned."""
-    return [pickle.loads(folder.value_file(rank).read_bytes()) for rank in range(folder.header()["ranks"])]
+    """What each rank returned. The folder then goes; only a failed launch keeps its logs."""
+    returned = [pickle.loads(folder.value_file(rank).read_bytes()) for rank in range(folder.header()["ranks"])]
+    shutil.rmtree(folder.path, ignore_errors=True)
+    return returned

@@ -4,7 +4,7 @@ import math
 import shutil
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,6 +15,7 @@ from nbkit.runs import checkpoints
 from nbkit.runs.checkpoints import Checkpoint
 from nbkit.runs.folder import RunFolder
 from nbkit.training import collectives
+from nbkit.workers.preparation import settings_in_fp32
 from nbkit.workers.reporter import Reporter, Restart
 
 _FIRST_SAVE_SECONDS = 5.0  # the guess until a save has been timed
@@ -129,7 +130,13 @@ class Session:
     def _leave_fp16(self, cause: str) -> NoReturn:
         if self.config.precision != "auto":
             raise RunError(f'{cause} Set `precision="fp32"`, or leave it at "auto".')
-        raise Restart(f"{cause} Going on in fp32 from the last checkpoint.", replace(self.settings, precision="fp32"))
+        wider = settings_in_fp32(self.folder)
+        if wider is None:
+            raise RunError(
+                f'{cause} In fp32 it would not fit. Start a run with `precision="fp32"` and 4-bit weights or a lower '
+                "`max_length`, or use a card that has bf16."
+            )
+        raise Restart(f"{cause} Going on in fp32 from the last checkpoint.", wider)
 
     def _wishes(self, step: int) -> list[float]:
         if step >= self._total_steps:  # the result comes next, and nothing is left to resume

@@ -133,7 +133,7 @@ def test_a_rank_whose_fork_spoiled_cuda_goes_on_in_a_fresh_interpreter(inject, t
         import torch.distributed as dist
 
         dist.all_reduce(total := torch.ones(()))
-        return os.path.basename(sys.argv[0]), total.item()
+        return sys.argv[0].rpartition("/")[2], total.item()
 
     assert nbkit.launch(work, num_processes=2) == [("rank.py", 2), ("rank.py", 2)]
 
