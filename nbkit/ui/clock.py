@@ -8,10 +8,10 @@ The button shows itself only when ticks are late, as they would be on a page tha
 
 import threading
 from collections.abc import Callable
-from typing import Any
 
 from nbkit.hardware.platforms import current_platform
 from nbkit.ui import kernel
+from nbkit.ui.draw.markup import text
 from nbkit.ui.kit import Kit, show
 
 PERIOD = 1.0  # seconds
@@ -47,14 +47,18 @@ class Clock:
 
     def tick(self) -> None:
         with self.lock:
+            trouble = ""
+            try:
+                if self.running:
+                    self._action()
+            except Exception as error:  # a notebook shows nothing of an error in a callback, and the next may succeed
+                trouble = f'<span class="nbk-trouble">{text(f"Not current: {error!r:.90}")}</span>'
             if self.running:
-                self._action()
-            if self.running:
-                self._wind()
+                self._wind(trouble)
 
-    def _wind(self) -> None:
+    def _wind(self, trouble_html: str = "") -> None:
         self._ticks ^= 1  # a change restarts the animations
-        self._face.value = _FACE.format(tick=self._ticks, delay=PERIOD - 20)
+        self._face.value = _FACE.format(tick=self._ticks, delay=PERIOD - 20) + trouble_html
 
 
 class StandIn:
@@ -64,8 +68,9 @@ class StandIn:
         self._clock = clock
         self._cell_ended = threading.Event()
         self._cell_ended.set()
-        self._shell: Any = kernel.shell() if current_platform() != "colab" else None
-        self._hooks = {"pre_run_cell": self.begin, "post_run_cell": self._end} if self._shell else {}
+        self._shell = kernel.shell()
+        usable = self._shell is not None and current_platform() != "colab"
+        self._hooks = {"pre_run_cell": self.begin, "post_run_cell": self._end} if usable else {}
         for event, hook in self._hooks.items():
             self._shell.events.register(event, hook)
 

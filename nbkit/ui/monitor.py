@@ -29,13 +29,15 @@ class Monitor:
         self._clock = Clock(kit, self._refresh)
         self._stand_in = StandIn(self._clock)
         self._toggle = kit.button("Pause", lambda: self._set_running(not self._clock.running))
-        title = kit.html(markup.block("title", "<b>Memory</b>"), "grow")
-        self.widget = kit.card(style.PANEL, [kit.row([title, self._clock.widget, self._toggle]), self._readings])
+        self._title = kit.html(classes="grow")
+        top = kit.row([self._title, self._clock.widget, self._toggle])
+        self.widget = kit.card(style.PANEL, [top, self._readings])
         self._set_running(True)
 
     def _set_running(self, running: bool) -> None:
         self._ticks_left = _TICKS
         self._toggle.description = "Pause" if running else "Resume"
+        self._title.value = markup.block("title", f"<b>Memory{'' if running else ', paused'}</b>")
         if running:
             self._clock.start()
             self._clock.tick()

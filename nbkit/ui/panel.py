@@ -49,7 +49,7 @@ class Panel:
         if self._is_new("plan", (plan, run.peaks)):
             self._plan.fill(*((plan_details(plan), plan_remark(plan, run.peaks)) if plan else ("", "")))
         if self._is_new("log", log := story.log()):
-            self._log.fill(markup.lines(log) if log else "", log[-1] if log else "")
+            self._log.fill(markup.lines(log) if log else "", "".join(story.unfinished()[:1])[:120])
         return run
 
     def close(self) -> None:

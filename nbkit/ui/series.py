@@ -43,8 +43,8 @@ class Series:
         if progress.rewinds != self._rewinds:
             self._reset(progress.rewinds)
         while len(rows) > self._width * _MOST_POINTS:
-            self._width *= 2
-            self._points = {name: _halved(points) for name, points in self._points.items()}
+            halved = {name: _halved(points) for name, points in self._points.items()}
+            self._width, self._points = 2 * self._width, halved  # together, since an interrupt may come at any time
         while self._seen < len(rows):
             index = self._seen // self._width
             added = rows[self._seen : (index + 1) * self._width]

@@ -101,7 +101,7 @@ class Follower:
 
 def _title(job: Job) -> str:
     if job.kind == "launch":
-        return str(job.folder.header().get("function") or "Launch")
+        return "Launch"
     try:
         config = job.folder.config()
     except NbkitError:

@@ -15,7 +15,7 @@ from nbkit.ui.draw.markup import fold
 from nbkit.ui.draw.plan import plan_details, plan_remark
 from nbkit.ui.draw.report import report, report_remark
 from nbkit.ui.draw.summary import summary
-from nbkit.ui.logs import RankLogs
+from nbkit.ui.logs import LogFile, RankLogs
 from nbkit.ui.series import Series
 from nbkit.ui.snapshot import Follower, Snapshot
 from nbkit.ui.summary import summary_text
@@ -51,6 +51,7 @@ class Story:
         self.report = Document(job.folder.data / "report.json", DataReport.load)
         self.plan = Document(job.folder.plan_file, Plan.load)
         self.series = Series()
+        self._preparation = LogFile(job.folder.log_file(None), _LOG_BACKLOG)  # where downloads show their progress
         self._logs = RankLogs(job.folder, _LOG_BACKLOG)
         self._lines: deque[str] = deque(maxlen=_LOG_LINES)
 
@@ -64,8 +65,12 @@ class Story:
         """The last lines. A launch has none here, since its ranks' output goes to the cell."""
         if self.job.kind == "launch":
             return []
-        self._lines.extend(map(_shortened, self._logs.read()))
-        return [*self._lines, *map(_shortened, self._logs.unfinished())]
+        self._lines.extend(map(_shortened, self._preparation.read() + self._logs.read()))
+        return [*self._lines, *map(_shortened, self.unfinished())]
+
+    def unfinished(self) -> list[str]:
+        """The lines still being written, which are mostly progress bars."""
+        return [line for line in (self._preparation.unfinished, *self._logs.unfinished()) if line]
 
     def summary(self, run: Snapshot) -> dict[str, str]:
         """A notebook output, by media type."""

@@ -5,6 +5,7 @@ import pytest
 
 from nbkit.config import Config
 from nbkit.errors import ConfigError, RunError
+from nbkit.runs.job import Job
 from nbkit.ui.form import Form, presets
 from tests.ui.reading import find, page, press, walk
 from tests.ui.scripted import MARKUP
@@ -65,6 +66,7 @@ def test_every_field_is_there_with_its_help_and_follows_the_method(open_form):
         shown = {name for name in Config.model_fields if find(form.widget, f"field-{name}")}
         assert ("loss_type" in shown, "beta" in shown) == (method == "dpo", method != "sft")
         assert all(Config.model_fields[name].description in page(form.widget).text for name in shown)
+        assert ("<b>Method</b>" in page(form.widget).html) == (method != "sft")
         seen |= shown
     assert seen == set(Config.model_fields)
 
@@ -249,6 +251,20 @@ def test_an_error_in_starting_appears_in_the_form(open_form, error):
     assert f"Busy {MARKUP}" in page(form.widget).text
     assert wrong(form) == list(getattr(error, "fields", []))
     assert form.run is None and not find(form.widget, "Start").disabled
+
+
+def test_a_redraw_that_fails_says_so_and_the_next_one_recovers(open_form, monkeypatch):
+    def unreadable(_):
+        raise OSError("Transport endpoint is not connected")
+
+    form = open_form()
+    press(form.widget, "Start")
+    with monkeypatch.context() as patch:
+        patch.setattr(Job, "poll", unreadable)
+        press(form.widget, "Refresh")
+    assert "Not current: OSError('Transport" in page(form.widget).text
+    press(form.widget, "Refresh")
+    assert "Not current" not in page(form.widget).text
 
 
 def test_a_failed_run_brings_the_settings_back_with_the_reason(open_form):

@@ -58,6 +58,13 @@ def test_the_report_and_plan_follow_the_fields_that_bear_on_them(form, previews)
     assert [preview.config.lora_r for preview in previews] == [16, 64]
 
 
+def test_the_plan_can_be_for_another_machine(form, previews):
+    answer(form, previews, report=data_report(), plan=memory_plan())
+    find(form.widget, "Plan for").label = "Kaggle, two T4s"
+    press(form.widget, "Refresh")
+    assert [preview.hardware for preview in previews] == [None, "kaggle-t4x2"]
+
+
 def test_typing_starts_nothing_until_it_settles(form, previews, monkeypatch):
     monkeypatch.setattr(outlook, "_SETTLING", 3600)
     press(form.widget, "Refresh")
@@ -83,9 +90,11 @@ def test_a_fault_in_the_data_is_shown_before_any_start(form, previews):
     assert "Row 3 has no prompt." in answer(form, previews, error=DataError("Row 3 has no prompt."))
 
 
+@pytest.mark.full
 def test_the_real_helper_reports_on_real_data(form, tiny_model, pairs_file):
     form.config = Config(model=tiny_model, data=pairs_file)
     while find(form.widget, "Refresh"):
         press(form.widget, "Refresh")
         time.sleep(0.2)
+    assert "Fits on 1 CPU rank" in page(form.widget).text
     assert "24 pairs" in page(form.widget).text and "please&lt;|im_end|&gt;" in page(form.widget).html

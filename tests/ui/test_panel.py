@@ -124,8 +124,14 @@ def test_the_log_is_bounded(scripted, watch):
         run.print(0, "".join(f"line {batch}.{number}\n" for number in range(150)) + "x" * 5000 + "\n")
         text = look().text
     assert "line 2.149" in text and "line 0." not in text
-    assert text.count("[rank 0]") == 200 + 1  # the last line is also shown beside the folded section
+    assert text.count("[rank 0]") == 200
     assert "x" * 500 not in text
+
+
+def test_a_downloads_progress_shows_without_unfolding_the_log(scripted, watch):
+    run = scripted()
+    run.print(None, "\rmodel.safetensors: 10%\rmodel.safetensors: 40%")
+    assert '<span class="nbk-muted">model.safetensors: 40%</span>' in watch(run)().html
 
 
 def test_the_data_report_appears_once_it_is_written(scripted, watch):

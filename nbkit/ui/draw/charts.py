@@ -77,15 +77,21 @@ def axis_label(value: float) -> str:
     return f"{value / unit:g}{suffix}".replace("-", "−")
 
 
+def _axis(low: float, high: float) -> tuple[float, float, list[float]]:
+    """An axis's ends and ticks. It hugs the values if that leaves enough ticks to read it by."""
+    levels, margin = ticks(low, high, most=6), (high - low) * 0.08
+    inside = [level for level in levels if low - margin <= level <= high + margin]
+    return (low - margin, high + margin, inside) if len(inside) > 1 else (levels[0], levels[-1], levels)
+
+
 def _svg(chart: Chart, run: Snapshot, curves: Curves, ink: str) -> str:
     lines = [(curves.get(name, ()), COLOURS[colour]) for name, _, colour in chart.lines]
     held_out = [(step, value) for step, value in _held_out(chart, run.evaluations) if math.isfinite(value)]
     values = [value for points, _ in lines for point in points if point.finite for value in (point.low, point.high)]
     values += [value for _, value in held_out]
     low, high = (max(-_LARGEST, min(end, _LARGEST)) for end in (min(values, default=0), max(values, default=1)))
-    levels = [0, 0.5, 1] if chart.is_share else ticks(low, high)
+    bottom, top, levels = (0.0, 1.0, [0, 0.5, 1]) if chart.is_share else _axis(low, high)
     last_step = max(run.step, *(step for step, _ in held_out), 4)
-    bottom, top = levels[0], levels[-1]
 
     def x(step: float) -> float:
         return _LEFT + (_RIGHT - _LEFT) * step / last_step

@@ -75,7 +75,9 @@ _DRAWINGS = """
 .nbk-timeline polyline { fill: none; stroke: var(--nbk-blue); stroke-width: 1.3; vector-effect: non-scaling-stroke; }
 .nbk-caption { font-size: 11px; line-height: 14px; min-height: 16px; gap: 4px; white-space: nowrap; }
 .nbk-charts { display: grid; grid-template-columns: repeat(2, minmax(0, 1fr)); gap: 10px 20px; }
-.nbk-chart .nbk-heading { flex-wrap: wrap; gap: 0 8px; }
+.nbk-chart { display: flex; flex-direction: column; justify-content: space-between; }
+.nbk-chart .nbk-heading { flex-wrap: wrap; gap: 0 6px; }
+.nbk-chart .nbk-legend { gap: 0 9px; }
 .nbk.nbk .nbk-chart :is(svg, img) { display: block; width: 100%; height: auto; margin: 4px 0 0; background: none; }
 .nbk-axis { opacity: .68; }
 .nbk.nbk table { margin: 10px 0 0; border: 0; border-collapse: collapse; table-layout: auto; font-size: inherit;
@@ -135,6 +137,7 @@ _WIDGETS = """
 .nbk.nbk.nbk button.nbk-primary, .nbk.nbk.nbk button.nbk-primary:hover:enabled { padding: 0 26px;
   border-color: transparent; background: #2a6fdb; color: #fff; font-weight: 600; }
 .nbk.nbk.nbk button.nbk-refresh { padding: 0 8px; border-color: transparent; font-size: 12px; opacity: .7; }
+.nbk-trouble { color: var(--nbk-red); font-size: 12px; white-space: nowrap; }
 .nbk-clock { position: absolute; animation: nbk-clock 20s steps(1) infinite; }
 @keyframes nbk-clock { to { visibility: hidden; } }
 .nbk-clockwork:has([data-tick="0"]) button { animation: nbk-on-time-0 6s; }
@@ -179,6 +182,7 @@ _FORM = """
 .nbk.nbk .nbk-grid > .nbk-wide { grid-column: 1 / -1; }
 .nbk.nbk .nbk-go { margin: 4px 0 4px 132px; gap: 12px; }
 .nbk.nbk .nbk-fix { margin: 6px 0 0 13px; }
+.nbk.nbk .nbk-target { max-width: 420px; margin-bottom: 10px; }
 .nbk.nbk .nbk-indented { margin-left: var(--label); }
 .nbk.nbk .nbk-menus { padding-top: 10px; border-top: 1px dashed var(--nbk-line); }
 .nbk-code .nbk-lines { user-select: all; }

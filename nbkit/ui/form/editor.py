@@ -14,12 +14,16 @@ from nbkit.ui.form import presets, values
 from nbkit.ui.form.columns import ColumnChooser
 from nbkit.ui.form.discovery import discover
 from nbkit.ui.form.fields import Field, picker
-from nbkit.ui.kit import Kit, Section, Widget
+from nbkit.ui.kit import Kit, Section, Widget, show
 from nbkit.ui.words import counted
 
 _FIRST = {"model": "Model", "data": "Data", "method": "Method"}
 _DEMO = Path(nbkit.__file__).with_name("demo.jsonl")
 _STAND_INS = {"model": "?", "data": "?"}  # so that the other fields are checked before these two are filled in
+
+
+def _applies(name: str, method: str) -> bool:
+    return method in (methods_using(name) or [method])
 
 
 class Editor:
@@ -114,13 +118,15 @@ class Editor:
         method = self.fields["method"].value
         given, self.problems = {}, {}
         for name, field in self.fields.items():
-            applies = method in (methods_using(name) or [method])
+            applies = _applies(name, method)
             field.show(applies)
             try:
                 if applies and (value := field.value) is not None:
                     given[name] = value
             except ValueError as error:
                 self.problems[name] = str(error)
+        for title, section in self.sections.items():
+            show(section.widget, any(_applies(field.name, method) for field in self._members(title)))
         self._draft = self._validated(given)
         missing = [name for name in _STAND_INS if name not in given and name not in self.problems]
         wrong = dict(self.problems)

@@ -62,8 +62,7 @@ class Form:
         self._setup.editor.fill(dict(config))
 
     def _start(self) -> None:
-        # A second click arrives after the first has hidden the settings, even if its run is already over.
-        if not self._setup.shown:
+        if not self._setup.shown:  # the second half of a double click
             return
         with self._setup.reporting_errors():
             config = self._setup.editor.require()
@@ -103,10 +102,10 @@ class Form:
         self._setup.show(True)
 
     def _drop_panel(self) -> None:
-        if self._live:
+        live, self._live = self._live, None
+        if live:
             self._stage.children = []
-            self._live.close()
-            self._live = None
+            live.close()
 
     def _joined_summaries(self) -> dict[str, str]:
         gaps = {"text/html": "<br>", "text/plain": "\n\n"}

@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import ipywidgets
+
 from nbkit.config import Config
 from nbkit.planning.plan import Fix, Plan
 from nbkit.runs.preview import Preview
@@ -16,9 +18,10 @@ from nbkit.ui.words import share
 
 _SETTLING = 1.5  # seconds without a change before work starts, so that half-typed names are not looked up
 _MOST_FIXES = 5
+_MACHINES = (("This machine", ""), ("Kaggle, two T4s", "kaggle-t4x2"), ("Colab, one T4", "colab-t4"))
 _NO_BEARING = (
     "beta", "simpo_gamma", "learning_rate", "epochs", "max_steps", "lora_alpha", "ignore_plan",
-    "output_dir", "save_steps", "save_minutes", "time_budget", "mirror_repo",
+    "save_steps", "save_minutes", "time_budget", "mirror_repo",
 )  # fmt: skip
 
 
@@ -32,7 +35,10 @@ class Outlook:
         self._fixes = [_FixRow(kit, apply) for _ in range(_MOST_FIXES)]
         self.findings = kit.column([self._alerts, *(row.widget for row in self._fixes)])
         self._data = Section(kit, "Data report", kit.html())
-        self._plan = Section(kit, "Memory plan", kit.html())
+        self._machine = kit.make(ipywidgets.Dropdown, "control target", description="Plan for", options=_MACHINES)
+        self._machine.observe(lambda _: self._restart(self._config), "value")
+        self._drawing = kit.html()
+        self._plan = Section(kit, "Memory plan", kit.column([self._machine, self._drawing], "fields"))
         self.sections = [self._data.widget, self._plan.widget]
         self._config: Config | None = None
         self._changed = 0.0
@@ -42,14 +48,17 @@ class Outlook:
 
     def aim(self, config: Config | None) -> None:
         """Follow `config`; None while the settings are not complete."""
+        if config:
+            config = config.replace(**{name: Config.model_fields[name].default for name in _NO_BEARING})
+        if config != self._config or not (self._answered or self.clock.running):
+            self._restart(config)
+
+    def _restart(self, config: Config | None) -> None:
         with self.clock.lock:
+            self.pause()
+            self._config, self._changed, self._answered = config, time.monotonic(), False
+            self._clear()
             if config:
-                config = config.replace(**{name: Config.model_fields[name].default for name in _NO_BEARING})
-            if config != self._config:
-                self.pause()
-                self._clear()
-                self._config, self._changed, self._answered = config, time.monotonic(), False
-            if config and not self._answered:
                 self.status.value = muted("Reading the data and planning memory. You need not wait.")
                 self.clock.start()
 
@@ -63,7 +72,8 @@ class Outlook:
     def _clear(self) -> None:
         self.status.value = self._alerts.value = ""
         self._data.fill("")
-        self._plan.fill("")
+        self._drawing.value = self._plan.remark.value = ""
+        show(self._plan.widget, self._config is not None)
         for row in self._fixes:
             row.offer(None)
 
@@ -71,7 +81,7 @@ class Outlook:
         if self._config is None or time.monotonic() - self._changed < _SETTLING:
             return
         try:
-            self._preview = preview = self._preview or Preview(self._config)
+            self._preview = preview = self._preview or Preview(self._config, self._machine.value or None)
             if not preview.done():
                 return
             self._clear()
@@ -94,7 +104,8 @@ class Outlook:
 
     def _show_plan(self, plan: Plan) -> list[str]:
         self.status.value = muted(plan.summary())
-        self._plan.fill(plan_details(plan), share(plan.peak_bytes, plan.capacity_bytes))
+        self._drawing.value = plan_details(plan)
+        self._plan.remark.value = muted(share(plan.peak_bytes, plan.capacity_bytes))
         if plan.fits:
             return []
         self._plan.open()
