@@ -24,7 +24,7 @@ _STATE = ("optimizer_state_dict", "fp32_flat_groups")  # the rest is settings, s
 
 class Zero3(Shards):
     def __init__(self, skeleton: Skeleton, arguments: Any, precision: str) -> None:
-        self._deepspeed = deepspeed = _import_deepspeed()
+        self._deepspeed = deepspeed = import_deepspeed()
         model = skeleton.model
         scorer = ShardedScorer(model, precision)
         skeleton.fill(self._own_part)
@@ -83,7 +83,7 @@ def _without_submodules(head: Any) -> Head:
     return flat
 
 
-def _import_deepspeed() -> Any:
+def import_deepspeed() -> Any:
     if collectives.device().type == "cpu":
         os.environ["DS_ACCELERATOR"] = "cpu"
         # On a CPU it compiles an operator on first use, with a ninja that is on the path only in an activated venv.
