@@ -54,6 +54,14 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--format", default="merged", help="merged (the default) or adapter")
     export.add_argument("--base", help="the unquantised base model, if the run's is quantised or has moved")
     export.add_argument("--precision", default="auto", help="fp32, bf16 or fp16; by default, the base's")
+    kaggle = add(_kaggle)
+    kaggle.add_argument("--owner", required=True, help="your Kaggle user name")
+    kaggle.add_argument("--name", help="the notebook's slug; by default, nbkit- and the config file's name")
+    kaggle.add_argument("--folder", help="where to write; by default, a folder with the notebook's name")
+    kaggle.add_argument("--offline", action="store_true", help="add the wheels, weights and data for internet off")
+    kaggle.add_argument("--python", help="Kaggle's Python, for --offline; by default, 3.13")
+    kaggle.add_argument("--resume-from", metavar="OWNER/SLUG", help="a notebook whose output holds the run so far")
+    add_config_flags(kaggle)
     add(_doctor)
     add(_demo).add_argument("--output-dir", help="the run folder")
     return parser
@@ -122,6 +130,17 @@ def _data(args: argparse.Namespace) -> None:
 def _export(args: argparse.Namespace) -> None:
     """Write a run's whole model, or its adapter, to a new folder."""
     print(nbkit.Run(args.folder).export(args.path, args.format, base=args.base, precision=args.precision))
+
+
+def _kaggle(args: argparse.Namespace) -> None:
+    """Write a notebook and a dataset that run a config on Kaggle's two T4s, and print the commands that push them."""
+    from nbkit.kaggle.bundle import PYTHON, Bundle, default_name
+
+    config = config_from(args)
+    name = args.name or default_name(args.config, config)
+    bundle = Bundle(args.owner, name, args.folder or name, args.offline, args.python or PYTHON, args.resume_from)
+    bundle.write(config)
+    print(bundle.instructions())
 
 
 def _doctor(args: argparse.Namespace) -> int:

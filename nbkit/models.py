@@ -14,7 +14,7 @@ from nbkit.config import Config
 from nbkit.errors import ConfigError, RunError
 from nbkit.files import read_json, write_json
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt", "*.tiktoken", "*.py"]
+SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt", "*.tiktoken", "*.py"]
 _OTHER_FORMATS = ["onnx/*", "original/*", "runs/*", "checkpoint-*", "consolidated*"]
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")  # the first kind that exists is the one used
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
@@ -48,7 +48,7 @@ def locate(config: Config, earlier: ModelFiles | None = None) -> ModelFiles:
     name, adapter_name = config.model, config.adapter
     revision = earlier.revision if earlier else None
     model = _folder(name, "`model`", revision if earlier and earlier.name == name else None)
-    if _is_adapter(model):
+    if is_adapter(model):
         if adapter_name or not config.lora_r:
             raise ConfigError(f"`model` names an adapter ({name}). Give its base as `model`, or merge it first.")
         adapter_name, name = name, read_json(model / "adapter_config.json").get("base_model_name_or_path")
@@ -75,6 +75,14 @@ def with_weights(files: ModelFiles) -> ModelFiles:
     return ModelFiles(files.name, files.model, files.adapter, files.revision, _identity(folders))
 
 
+def whole_folder(name: str, role: str) -> Path:
+    """The folder of a model or an adapter, with its weights downloaded."""
+    folder = _folder(name, role)
+    if not _is_local(name):
+        _download_weights(name, folder.name)
+    return folder
+
+
 def weight_files(folder: Path) -> list[Path]:
     return next((found for pattern in _WEIGHTS if (found := sorted(folder.glob(pattern)))), [])
 
@@ -83,14 +91,12 @@ def _is_local(name: str) -> bool:
     return Path(name).expanduser().exists()
 
 
-def _is_adapter(folder: Path) -> bool:
+def is_adapter(folder: Path) -> bool:
     return (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file()
 
 
 def _adapter(name: str) -> Path:
-    folder = _folder(name, "`adapter`")
-    if not _is_local(name):
-        _download_weights(name, folder.name)
+    folder = whole_folder(name, "`adapter`")
     if not (folder / "adapter_config.json").is_file() or not weight_files(folder):
         raise ConfigError(f"{name} is not a PEFT adapter. `adapter` takes one, or a run that has saved one.")
     return folder
@@ -104,7 +110,7 @@ def _folder(name: str, role: str, revision: str | None = None) -> Path:
         return path
     if name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise RunError(f"There is no folder {path} for {role}. Check the path.")
-    return _download(name, _SMALL_FILES, revision)
+    return _download(name, SMALL_FILES, revision)
 
 
 def _download_weights(name: str, revision: str) -> None:

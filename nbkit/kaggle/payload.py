@@ -1,0 +1,149 @@
+"""The local files that a config names, as one zip: the client skips subfolders, but Kaggle unpacks a zip."""
+
+import gzip
+import json
+import os
+import tempfile
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import IO, cast
+
+import huggingface_hub
+
+from nbkit import models
+from nbkit.config import Config
+from nbkit.data import local, sources
+from nbkit.data.ledger import Ledger
+from nbkit.data.rows import read_rows
+from nbkit.errors import ConfigError, DataError
+from nbkit.hardware.secrets import hub_token
+from nbkit.kaggle.mounts import INPUTS
+
+_SAVED_DATASET_FILES = ("state.json", "dataset_info.json", local.SPLIT_LIST)
+_CREDENTIALS = ("kaggle.json", "credentials.json")
+_BLOCK = 2**22
+
+Members = dict[str, Path]  # by their names in the zip
+
+
+def pack(config: Config, archive: Path, mount: str, offline: bool, leave_out: Path) -> Config:
+    """Write `archive`, if there is anything to put in it, and return `config` as it reads once that is at `mount`.
+
+    `offline` adds what would otherwise come from the Hub. Nothing under `leave_out` counts as data.
+    """
+    with tempfile.TemporaryDirectory(prefix="nbkit-") as scratch:
+        config, members = _weights(_with_template_text(config), mount, offline)
+        config, data = _data(config, mount, offline, Path(scratch), leave_out)
+        if members or data:
+            _write(archive, members | data)
+    return config
+
+
+def is_attached(value: object) -> bool:
+    return isinstance(value, str) and value.startswith(f"{INPUTS}/")
+
+
+def _with_template_text(config: Config) -> Config:
+    if config.chat_template and os.path.isfile(path := os.path.expanduser(config.chat_template)):  # noqa: PTH111, PTH113
+        return config.replace(chat_template=Path(path).read_text(encoding="utf-8"))
+    return config
+
+
+def _weights(config: Config, mount: str, offline: bool) -> tuple[Config, Members]:
+    folders: dict[str, Path] = {}
+    waiting = {"model": config.model, "adapter": config.adapter}
+    for role in ("model", "adapter"):
+        folder = _folder_to_send(waiting[role], role, offline)
+        if role == "model" and folder and models.is_adapter(folder) and not config.adapter:
+            # The adapter's record of its base is a path on this machine, so both are named outright.
+            base = json.loads((folder / "adapter_config.json").read_bytes()).get("base_model_name_or_path")
+            if not base:
+                raise ConfigError(f"{folder} does not name its base. Give the base as `model` and it as `adapter`.")
+            waiting["adapter"], config = config.model, config.replace(model=base)
+            folder = _folder_to_send(base, role, offline)
+        if folder:
+            folders[role] = folder
+    members = {f"{role}/{path.name}": path for role, folder in folders.items() for path in _model_files(folder)}
+    return config.replace(**{role: f"{mount}/{role}" for role in folders}), members
+
+
+def _folder_to_send(name: str | None, role: str, offline: bool) -> Path | None:
+    if not name or is_attached(name):
+        return None
+    is_path = sources.is_local(name) or name.startswith(("/", ".", "~")) or name.count("/") > 1
+    return models.whole_folder(name, f"`{role}`") if is_path or offline else None
+
+
+def _model_files(folder: Path) -> list[Path]:
+    """What loading reads. Optimiser states are large, and training_args.bin can hold a token."""
+    weights = models.weight_files(folder)
+    if not weights:
+        raise ConfigError(f"{folder} has no safetensors or PyTorch weights. Name a model or an adapter that has.")
+    small = [path for pattern in models.SMALL_FILES for path in folder.glob(pattern) if not path.name.startswith(".")]
+    return sorted(small) + weights
+
+
+def _data(config: Config, mount: str, offline: bool, scratch: Path, leave_out: Path) -> tuple[Config, Members]:
+    if is_attached(config.data):
+        return config, {}
+    if isinstance(config.data, str):
+        sources.check_source(config.data)
+        if not sources.is_local(config.data):
+            if not offline:
+                return config, {}
+            rows = (row.cells for row in read_rows(config.data, config.split, Ledger()))
+            config = config.replace(data=sources.store(rows, scratch), split=None)
+    else:
+        config = config.replace(data=sources.store(config.data, scratch))
+    path = Path(config.data).expanduser().resolve()
+    if not path.is_dir():
+        name = f"data/{_unzipped(path.name)}"
+        return config.replace(data=f"{mount}/{name}"), {name: path}
+    files = [file for file in local.data_files(path) if not file.is_relative_to(leave_out)]
+    if not files:
+        raise DataError(f"The folder {path} holds no data file. Check the path.")
+    files += [file for name in _SAVED_DATASET_FILES for file in path.rglob(name)]
+    members = {f"data/{_unzipped(file.relative_to(path).as_posix())}": file for file in files}
+    if len(members) < len(files):
+        raise DataError(f"{path} holds a file both with and without .gz. Remove one of them.")
+    return config.replace(data=f"{mount}/data"), members
+
+
+def _unzipped(name: str) -> str:
+    """Kaggle may unpack an archive inside the zip as well, which would change its name."""
+    return name[:-3] if name.lower().endswith(".gz") else name
+
+
+def _write(archive: Path, members: Members) -> None:
+    secrets = _own_secrets()
+    with zipfile.ZipFile(archive, "w") as opened:
+        for name, path in members.items():
+            if path.name in _CREDENTIALS:
+                continue
+            member = zipfile.ZipInfo(name)
+            member.external_attr = 0o100644 << 16
+            member.compress_type = zipfile.ZIP_DEFLATED if name.startswith("data/") else zipfile.ZIP_STORED
+            try:
+                with _open(path) as source, opened.open(member, "w", force_zip64=True) as target:
+                    _copy(source, target, secrets, path)
+            except (OSError, EOFError) as error:
+                raise DataError(f"Cannot add {path} to the dataset: {error}. Check the file and the disk.") from None
+
+
+def _open(path: Path) -> IO[bytes]:
+    return cast(IO[bytes], gzip.open(path)) if _unzipped(path.name) != path.name else path.open("rb")  # noqa: SIM115
+
+
+def _own_secrets() -> list[bytes]:
+    found = [hub_token(), huggingface_hub.get_token(), *map(os.environ.get, ("KAGGLE_KEY", "KAGGLE_API_TOKEN"))]
+    return [secret.encode() for secret in set(found) if secret and len(secret) >= 16]
+
+
+def _copy(source: IO[bytes], target: IO[bytes], secrets: Iterable[bytes], path: Path) -> None:
+    tail = b""  # a token may straddle two blocks
+    while block := source.read(_BLOCK):
+        if any(secret in tail + block for secret in secrets):
+            raise ConfigError(f"{path} holds your Hub or Kaggle token, which would be uploaded. Take it out.")
+        target.write(block)
+        tail = block[-1024:]
