@@ -31,14 +31,22 @@ _HELD_OUT = (
     ("Reward margin", "eval_rewards/margins", number),
 )
 
+_IMPORTS = {
+    "merged": "from transformers import AutoModelForCausalLM, AutoTokenizer",
+    "adapter": "from peft import AutoPeftModelForCausalLM\nfrom transformers import AutoTokenizer, GenerationConfig",
+}
+_LOADERS = {
+    "merged": "model = AutoModelForCausalLM.from_pretrained(name)",
+    "adapter": "model = AutoPeftModelForCausalLM.from_pretrained(name)\n"
+    "model.generation_config = GenerationConfig.from_pretrained(name)  # the stop tokens, which PEFT does not load",
+}
 _USAGE = """\
 ```python
-{loader}
-from transformers import AutoTokenizer
+{imports}
 
 name = {name}  # this folder, or its id on the Hub
 tokenizer = AutoTokenizer.from_pretrained(name)
-model = {kind}.from_pretrained(name)
+{loader}
 messages = [{{"role": "user", "content": "Hello!"}}]
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")
 print(tokenizer.decode(model.generate(**inputs, max_new_tokens=256)[0]))
@@ -68,15 +76,12 @@ def model_card(folder: RunFolder, name: str, format: str, base: str | None) -> s
         header |= {"base_model": base, "base_model_relation": "adapter" if format == "adapter" else "finetune"}
     if not _is_path(config.data):
         header["datasets"] = [config.data.partition(":")[0]]
-    module, kind = (
-        ("peft", "AutoPeftModelForCausalLM") if format == "adapter" else ("transformers", "AutoModelForCausalLM")
-    )
     parts = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
         f"# {_escaped(name)}",
         _introduction(config, files, base, format),
         "## Use",
-        _USAGE.format(loader=f"from {module} import {kind}", kind=kind, name=json.dumps(name)),
+        _USAGE.format(imports=_IMPORTS[format], loader=_LOADERS[format], name=json.dumps(name)),
         "## Results",
         *_results(folder),
         "## Data",

@@ -7,7 +7,7 @@ from statistics import NormalDist, fmean
 from typing import NamedTuple
 
 _Z = NormalDist().inv_cdf(0.975)
-_FIRST_T = (12.7062, 4.3027, 3.1824, 2.7764)  # Student's t for 1 to 4 degrees of freedom, where its series is poor
+_FIRST_T = (12.7062, 4.3027, 3.1824, 2.7764, 2.5706)  # Student's t by degrees of freedom, while its series is poor
 
 
 class Estimate(NamedTuple):

@@ -9,6 +9,7 @@ from nbkit.ui.clock import PERIOD
 from nbkit.ui.draw import markup, style
 from nbkit.ui.kit import Kit, present
 from nbkit.ui.panel import Panel
+from nbkit.ui.prompt_box import PromptBox, can_answer
 from nbkit.ui.story import Story
 from nbkit.ui.text import Echo
 
@@ -36,11 +37,14 @@ class CellView:
             self._stopping = self._story.job.stopping
 
     def close(self) -> None:
-        """The panel's output is emptied, so that a saved notebook holds no widget that would fail to load."""
+        """The panel's output is emptied, so that a saved notebook keeps the summary and not a dead widget."""
         try:
             self._echo.flush(final=True)
-            display(self._story.summary(self._story.snapshot()), raw=True)
+            run = self._story.snapshot()
+            display(self._story.summary(run), raw=True)
             self._output.update({"text/plain": ""}, raw=True)
+            if can_answer(run):
+                PromptBox(run).show_alone()
         finally:
             self._panel.close()
             self._kit.close()

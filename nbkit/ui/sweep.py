@@ -38,6 +38,8 @@ class SweepView:
             self._draw(comparison)
         if not kernel.shell() or is_batch():
             print(comparison, flush=True)
+        if any(entry.status in ("stopped", "failed") for entry in comparison._entries):
+            print("The same call to `nbkit.sweep` goes on with the runs that have not finished.", flush=True)
 
     def _draw(self, comparison: "Comparison") -> None:
         from IPython.display import display

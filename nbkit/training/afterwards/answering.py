@@ -1,6 +1,5 @@
 """Both sides' answers to the same prompts, with the template and the stop tokens that training saved."""
 
-import gc
 from typing import Any
 
 import torch
@@ -52,9 +51,9 @@ def answer(
             except torch.OutOfMemoryError:
                 if len(batch) == 1:
                     raise
-                size, added = len(batch) // 2, []
-            gc.collect()
-            found |= {index: _described(chat, ids, stops) for index, ids in zip(batch, added, strict=False)}
+                size = len(batch) // 2
+            else:
+                found |= {index: _described(chat, ids, stops) for index, ids in zip(batch, added, strict=True)}
         return found
 
     base, tuned = on_both(folder, work)

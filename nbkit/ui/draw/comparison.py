@@ -1,6 +1,7 @@
 """Several runs: a table of what differs and what came of it, and their curves on the same axes."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import PurePath
@@ -56,7 +57,7 @@ def _cells(entries: Sequence["Entry"], differing: Sequence[str]) -> tuple[list[s
 
 def _setting(value: Any) -> str:
     if isinstance(value, float):
-        return f"{value:g}" if not 0 < abs(value) < 1e-3 else f"{value:.4e}".replace(".0000", "").replace("000e", "e")
+        return re.sub(r"\.?0*e", "e", f"{value:.5e}") if 0 < abs(value) < 1e-3 else f"{value:g}"
     if isinstance(value, str) and value.startswith("/"):
         value = "/".join(PurePath(value).parts[1:][-2:])
     shown = MISSING if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -17,6 +17,7 @@ from nbkit.ui.form.code import as_code
 from nbkit.ui.form.live import LivePanel
 from nbkit.ui.form.setup import Setup
 from nbkit.ui.kit import Kit, Widget, present, show
+from nbkit.ui.prompt_box import PromptBox, can_answer
 from nbkit.ui.snapshot import Snapshot
 from nbkit.ui.story import Story
 from nbkit.ui.summary import headline
@@ -30,7 +31,7 @@ class Form:
     def __init__(self, config: Config | None, start: Callable[[Config], Any]) -> None:
         self.run: Any = None
         self._start_run = start
-        self._live: LivePanel | None = None
+        self._live: LivePanel | PromptBox | None = None  # what is on the stage
         self._summaries: list[dict[str, str]] = []
         self._output: Any = None  # where the summaries go
         self._open(config)
@@ -96,8 +97,12 @@ class Form:
         else:
             self._outcome.value = muted(f"{headline(run)}. The run is in `form.run`.")
             show(self._after, True)
+            if can_answer(run):
+                self._live = PromptBox(run)
+                self._stage.children = [self._live.widget]
 
     def _edit(self) -> None:
+        self._drop_panel()
         show(self._after, False)
         self._setup.show(True)
 

@@ -1,0 +1,166 @@
+"""A sweep's grid, and its queue on two made-up cards with stand-ins for the runs' processes."""
+
+import subprocess
+from dataclasses import asdict
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import nbkit
+from nbkit.experiments import placement
+from nbkit.experiments import sweep as sweeps
+from nbkit.experiments.grid import grid
+from nbkit.files import cache_dir, write_json
+from nbkit.hardware.gpus import Gpu
+from nbkit.runs import starting
+from nbkit.runs.events import EventWriter
+from nbkit.runs.job import Job
+from nbkit.runs.processes import ProcessId
+from tests import tiny
+
+CARDS = [Gpu(f"GPU-{name}", "Tesla T4", (7, 5), None, None, None, None) for name in "ab"]
+BASE = {"model": "owner/model", "data": "owner/pairs"}
+
+
+def test_lists_are_swept_unless_one_list_is_the_setting():
+    pairs = tiny.pairs(2)
+    fields = {"beta": np.array([0.1, 0.2]), "seed": range(2), "data": pairs, "target_modules": ["q_proj", "v_proj"]}
+    configs = grid(None, {"model": "m", "epochs": 2, **fields})
+    assert list(configs) == ["beta=0.1, seed=0", "beta=0.1, seed=1", "beta=0.2, seed=0", "beta=0.2, seed=1"]
+    assert all(
+        (one.data, one.target_modules, one.epochs) == (pairs, ["q_proj", "v_proj"], 2) for one in configs.values()
+    )
+    assert len(grid(BASE, {"target_modules": [["q_proj"], "all-linear"], "data": [pairs, pairs[:1]]})) == 4
+
+
+def test_each_run_gets_a_folder_of_its_own_inside_the_sweeps(tmp_path):
+    models = ["a/model", "b/model", "../model", "a-model"]
+    folders = [one.output_dir for one in grid(BASE, {"model": models, "output_dir": tmp_path}).values()]
+    assert len(set(folders)) == 4
+    assert all((tmp_path / folder).resolve().parent == tmp_path for folder in folders)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"beta": 0.1}, "nothing to sweep"),
+        ({"beta": []}, "empty list"),
+        ({"beta": [0.1, -1]}, "`beta` should"),
+        ({"beat": [0.1]}, "Did you mean `beta`"),
+        ({"beta": [0.1, 0.10]}, "twice"),
+        ({"output_dir": ["a", "b"]}, "whole sweep's folder"),
+        ({"num_processes": [1, 2]}, "Set `output_dir`"),
+        ({"beta": [0.1, 0.2], "mirror_repo": "me/run"}, "single run"),
+    ],
+)
+def test_a_bad_grid_is_refused_before_anything_is_made(fields, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(nbkit.ConfigError, match=message):
+        nbkit.sweep(**BASE, **fields)
+    assert not list(tmp_path.iterdir())
+
+
+class Machine:
+    """Each tick of the sweep that follows one without a start ends the oldest run."""
+
+    def __init__(self):
+        self.started, self.going, self.most, self.deadlines = [], [], 0, set()
+        self.plans = {1: (True, "none"), 2: (True, "none")}  # by rank count: whether it fits, and how
+        self.host_bytes, self.outcome, self._idle = 1, "finished", 0
+
+    def preview(self, config):
+        fits, quantization = self.plans.get(config.num_processes, (False, "none"))
+        plan = SimpleNamespace(fits=fits, quantization=quantization, host_bytes=self.host_bytes, host_capacity_bytes=10)
+        return SimpleNamespace(plan=plan, wait=lambda: None, cancel=lambda: None)
+
+    def spawn(self, folder, gpus, ranks, deadline=None, cores=None):
+        process = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+        events = EventWriter(folder, "supervisor", len(self.started) + 1)
+        events.write("start", home=str(folder.path), deadline=deadline, process=asdict(ProcessId.of(process.pid)))
+        for card in gpus:
+            write_json(cache_dir("gpus") / f"{card.uuid}.json", str(folder.path))
+        self.started.append("".join(card.uuid[-1] for card in gpus))
+        self.going.append((process, events))
+        self.deadlines.add(deadline)
+        self.most, self._idle = max(self.most, len(self.going)), 0
+        return Job(folder)
+
+    def tick(self):
+        self._idle += 1
+        if self.going and self._idle > 1:
+            process, events = self.going.pop(0)
+            failure = {"message": "It broke."} if self.outcome == "failed" else None
+            events.write("end", status=self.outcome, failure=failure)
+            process.communicate()
+
+
+@pytest.fixture
+def machine(monkeypatch, tmp_path):
+    machine = Machine()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("NBKIT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(sweeps, "read_gpus", lambda: CARDS)
+    monkeypatch.setattr(sweeps, "_INTERVAL", 0)
+    monkeypatch.setattr(sweeps.SweepView, "refresh", lambda view: machine.tick())
+    monkeypatch.setattr(placement, "Preview", machine.preview)
+    monkeypatch.setattr(starting, "spawn", machine.spawn)
+    return machine
+
+
+def test_a_model_that_fits_one_card_gets_one(machine):
+    runs = nbkit.sweep(**BASE, beta=[0.1, 0.2, 0.3, 0.4])
+    assert (machine.started, machine.most) == (["a", "b", "a", "b"], 2)
+    assert [run.status for run in runs] == ["finished"] * 4
+    nbkit.sweep(**BASE, beta=[0.1, 0.2, 0.3, 0.4, 0.5])
+    assert machine.started[4:] == ["ab"]  # only the new run, which has the machine to itself
+
+
+@pytest.mark.parametrize("on_one_card", [(False, "4bit"), (True, "4bit")], ids=["too large", "only if quantised"])
+def test_a_model_that_needs_both_cards_gets_both(machine, on_one_card):
+    machine.plans[1] = on_one_card
+    nbkit.sweep(**BASE, beta=[0.1, 0.2])
+    assert (machine.started, machine.most) == (["ab", "ab"], 1)
+
+
+def test_runs_wait_for_host_memory(machine):
+    machine.host_bytes = 6
+    nbkit.sweep(**BASE, beta=[0.1, 0.2])
+    assert machine.most == 1
+
+
+def test_a_run_that_cannot_start_fails_alone(machine):
+    runs = nbkit.sweep(**BASE, num_processes=[3, 1], output_dir="sweep")
+    assert [run.status for run in runs] == ["failed", "finished"]
+    assert "2 GPUs are visible" in repr(nbkit.compare(runs))
+
+
+def test_if_every_run_fails_the_sweep_raises_and_the_next_call_tries_again(machine):
+    machine.outcome = "failed"
+    with pytest.raises(nbkit.RunError, match="It broke"):
+        nbkit.sweep(**BASE, beta=[0.1, 0.2])
+    machine.outcome = "finished"
+    assert [run.status for run in nbkit.sweep(**BASE, beta=[0.1, 0.2])] == ["finished"] * 2
+
+
+def test_the_time_budget_is_the_whole_sweeps(machine, capsys):
+    machine.outcome = "stopped"
+    runs = nbkit.sweep(**BASE, beta=[0.1, 0.2, 0.3], time_budget="1h")
+    assert (len(machine.started), len(machine.deadlines)) == (2, 1)
+    assert runs[2].status == "stopped"
+    assert "same call" in capsys.readouterr().out
+
+
+def test_a_run_left_going_by_an_earlier_kernel_is_rejoined(machine):
+    folder = starting.open_folder(nbkit.Config(**BASE, beta=0.1))
+    machine.spawn(folder, CARDS[:1], 1)
+    nbkit.sweep(**BASE, beta=[0.1, 0.2])
+    assert (machine.started, machine.most) == (["a", "b"], 2)
+
+
+def test_cards_held_by_another_run_are_not_waited_for(machine, monkeypatch):
+    machine.spawn(starting.open_folder(nbkit.Config(**BASE, seed=1)), CARDS, 2)
+    monkeypatch.setattr(sweeps.SweepView, "refresh", lambda view: None)
+    with pytest.raises(nbkit.RunError, match="Another run holds the GPUs"):
+        nbkit.sweep(**BASE, beta=[0.1, 0.2])
+    machine.going[0][0].communicate()
