@@ -18,9 +18,9 @@ _LOGITS = Load._fields.index("logit_rows")
 # The state for each trained value, by a word in the optimiser's name. Adam keeps two fp32 moments.
 _STATE_BYTES = {"8bit": 2.04, "4bit": 1.07, "sgd": 0, "adafactor": 0.1, "lion": 4, "rmsprop": 4, "adagrad": 4}
 # TRL's ORPO and SimPO hold every logit several times over. Its other trainers work on a tile of them at a time.
-_TRL_LOGIT_BYTES = {"orpo": 20, "simpo": 20}
+_TRL_LOGIT_BYTES = {"orpo": 14, "simpo": 12}
 _TRL_TILE_TOKENS, _TRL_TILE_WORDS = 4096, 32768
-_TRL_TILE_BYTES_ON_CPU = 24  # without Triton, each step of the softmax makes a copy
+_TRL_TILE_COPIES_BYTES = 29  # on a CPU, without Triton, the softmax makes seven fp32 copies of a tile and a mask
 
 
 @dataclass(frozen=True)
@@ -151,8 +151,9 @@ class Case:
         gradient = 0 if self.config.lora_r else 4 * model.head
         if method in _TRL_LOGIT_BYTES:
             return gradient + load.tokens * model.vocabulary * _TRL_LOGIT_BYTES[method]
-        tile = min(load.tokens, _TRL_TILE_TOKENS) * min(model.vocabulary, _TRL_TILE_WORDS)
-        return gradient + tile * (_TRL_TILE_BYTES_ON_CPU if self.machine.is_cpu else 4)
+        copies = min(model.vocabulary, _TRL_TILE_WORDS) * _TRL_TILE_COPIES_BYTES * self.machine.is_cpu
+        tile = _TRL_TILE_WORDS * _VALUE_BYTES[settings.precision]
+        return gradient + min(load.tokens, _TRL_TILE_TOKENS) * (tile + copies)
 
     def _buffers(self, settings: Settings) -> tuple[float, float]:
         """Weights that exist for a moment in another form, while a layer runs and while the head or embedding does."""

@@ -25,24 +25,26 @@ _GUESSED = "The device's memory could not be read, so the plan assumes that it h
 
 
 class Planner:
-    def __init__(
-        self, config: Config, files: ModelFiles, model_config: Any, lengths: np.ndarray, machine: Machine
-    ) -> None:
-        """`lengths` has three rows (prompt, chosen, rejected) and a column for each pair."""
-        self._model_config = model_config
-        model = examine(config, model_config, files.adapter)
+    """Examines the model once. `lengths` has three rows (prompt, chosen, rejected) and a column for each pair."""
+
+    def __init__(self, config: Config, files: ModelFiles, model_config: Any) -> None:
+        self._config, self._files, self._model_config = config, files, model_config
+        self._model = examine(config, model_config, files.adapter)
+
+    def case(self, lengths: np.ndarray, machine: Machine) -> Case:
+        files, size = self._files, self._model.file_bytes
         here = sum(path.stat().st_size for path in weight_files(files.model))
-        self._case = Case(
-            config, model, Workload(lengths), machine,
+        return Case(
+            self._config, self._model, Workload(lengths), machine,
             continues_adapter=files.adapter is not None,
             # A tenth is allowed for, since the checkpoint's size is an estimate.
-            download=model.file_bytes - here if files.revision and here < 0.9 * model.file_bytes else 0,
+            download=size - here if files.revision and here < 0.9 * size else 0,
             check_shardable=functools.partial(check_shardable, files=files),
         )  # fmt: skip
 
-    def plan(self, earlier: Settings | None = None) -> Plan:
+    def plan(self, lengths: np.ndarray, machine: Machine, earlier: Settings | None = None) -> Plan:
         """With `earlier`, only the token budget and the recomputation are chosen anew."""
-        case = self._case
+        case = self.case(lengths, machine)
         if earlier:
             case = replace(case, config=case.config.replace(**{name: getattr(earlier, name) for name in _KEPT}))
         settings = choose(case)
@@ -54,14 +56,14 @@ class Planner:
             reasons |= {name: f"{getattr(earlier, name)}: as the run had it." for name in _KEPT}
         return self._describe(case, settings, reasons, begun=earlier is not None)
 
-    def restate(self, settings: Settings, old: Plan | None) -> Plan:
+    def restate(self, lengths: np.ndarray, machine: Machine, settings: Settings, old: Plan) -> Plan:
         """The plan for settings that are already decided, and may have changed since `old` was made."""
-        before = values(old.settings) if old else {}
+        before = values(old.settings)
         reasons = {
-            name: old.reasons[name] if old and before[name] == value else f"{value}: as the run had it."
+            name: old.reasons[name] if before[name] == value else f"{value}: as the run had it."
             for name, value in values(settings).items()
         }
-        return self._describe(self._case, settings, reasons, begun=True)
+        return self._describe(self.case(lengths, machine), settings, reasons, begun=True)
 
     def _describe(self, case: Case, settings: Settings, reasons: dict[str, str], begun: bool) -> Plan:
         machine, needed, config = case.machine, case.footprint(settings), case.config

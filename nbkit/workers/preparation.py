@@ -70,8 +70,8 @@ def settings_in_fp32(folder: RunFolder) -> Settings | None:
     machine = Machine(
         old.device_name, settings.num_processes, old.capacity_bytes, cards=len(read_gpus()), ram=old.host_capacity_bytes
     )
-    planner = Planner(config, files, read_model_config(config, files), all_lengths(folder.data), machine)
-    plan = planner.plan(replace(settings, precision="fp32"))
+    planner = Planner(config, files, read_model_config(config, files))
+    plan = planner.plan(all_lengths(folder.data), machine, replace(settings, precision="fp32"))
     return plan.settings if plan.fits else None
 
 
@@ -95,12 +95,12 @@ def _settle(
         return
     if settings:
         _check_ranks(folder, settings, machine.ranks)
-    planner = Planner(config, files, model_config, all_lengths(folder.data), machine)
-    if settings and unchanged:  # what the run learnt from running out of memory or overflowing outranks any plan
-        planner.restate(settings, old).save(folder.plan_file)
+    planner, lengths = Planner(config, files, model_config), all_lengths(folder.data)
+    if settings and old and unchanged:  # what the run learnt from running out of memory or overflowing outranks a plan
+        planner.restate(lengths, machine, settings, old).save(folder.plan_file)
         return
 
-    plan = planner.plan(settings)
+    plan = planner.plan(lengths, machine, settings)
     if not plan.fits and not config.ignore_plan:
         if settings is None:  # a run that has begun keeps the plan that belongs to its settings
             plan.save(folder.plan_file)

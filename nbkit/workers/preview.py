@@ -25,7 +25,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory(prefix="nbkit-") as scratch:
             report = tokenize(config, files, model_config, Path(scratch))
             lengths = all_lengths(Path(scratch))
-        plan = Planner(config, files, model_config, lengths, _machine(config, hardware, gpus)).plan()
+        plan = Planner(config, files, model_config).plan(lengths, _machine(config, hardware, gpus))
     except NbkitError as raised:
         error = raised
     except Exception as raised:  # building a model runs its own code, and the report is still worth having
