@@ -1,6 +1,7 @@
 """The `nbkit` command. Each subcommand imports what it needs, so that `--help` is instant."""
 
 import argparse
+import io
 import sys
 from collections.abc import Callable, Sequence
 
@@ -20,6 +21,8 @@ _DATA_FIELDS = (
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # reports hold users' text, which a terminal may not be able to show
+        sys.stdout.reconfigure(errors="replace")
     try:
         return args.command(args) or 0
     except nbkit.NbkitError as error:

@@ -8,7 +8,8 @@ from nbkit.hardware.gpus import read_gpus
 from nbkit.run import Run
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DATA = Path(__file__).with_name("demo.jsonl")  # model-written and model-labelled: the plain answer beats the padded one
+# Model-written and model-labelled: a plain answer beats a padded or a dismissive one.
+DATA = Path(__file__).with_name("demo.jsonl")
 
 
 def demo(output_dir: str | None = None) -> Run:

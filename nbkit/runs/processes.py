@@ -40,7 +40,8 @@ class ProcessId:
 
 
 def _born(process: psutil.Process) -> float:
-    return round(process.create_time() - psutil.boot_time(), 2)
+    boot = psutil.boot_time()  # first, since older psutil dates a process by the boot time that it last read
+    return round(process.create_time() - boot, 2)
 
 
 def _running(process: psutil.Process) -> bool:
