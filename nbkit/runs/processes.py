@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import psutil
 
 _PR_SET_PDEATHSIG = 1
+_BOOT_JITTER = 2.0  # Linux gives the boot time in whole seconds, and two readings can differ by one
 
 
 @dataclass(frozen=True)
@@ -34,14 +35,13 @@ class ProcessId:
         """The process, if it is still running on this machine."""
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(self.pid)
-            if self.local and abs(_born(process) - self.born) < 0.5 and _running(process):
+            if self.local and abs(_born(process) - self.born) < _BOOT_JITTER and _running(process):
                 return process
         return None
 
 
 def _born(process: psutil.Process) -> float:
-    boot = psutil.boot_time()  # first, since older psutil dates a process by the boot time that it last read
-    return round(process.create_time() - boot, 2)
+    return round(process.create_time() - psutil.boot_time(), 2)
 
 
 def _running(process: psutil.Process) -> bool:
