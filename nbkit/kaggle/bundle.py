@@ -52,10 +52,8 @@ class Bundle:
         self._check_config(config)
         target = self.folder.resolve()
         try:
-            if target.exists() and not {path.name for path in target.iterdir()} <= _CONTENTS:
+            if target.exists() and {path.name for path in target.iterdir()} not in (set(), _CONTENTS):
                 raise ConfigError(f"{self.folder} holds other files than a bundle's. Choose another --folder.")
-            if (target / "dataset").exists() and not (target / "kernel-metadata.json").exists():
-                raise ConfigError(f"{self.folder / 'dataset'} is not part of a bundle. Choose another --folder.")
             with staged(target) as draft:
                 config = self._write_dataset(config, draft / "dataset")
                 _check_no_secret(config)

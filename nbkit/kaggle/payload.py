@@ -132,7 +132,7 @@ def _write(archive: Path, members: Members) -> None:
 
 
 def _open(path: Path) -> IO[bytes]:
-    return cast(IO[bytes], gzip.open(path)) if _unzipped(path.name) != path.name else path.open("rb")  # noqa: SIM115
+    return cast(IO[bytes], gzip.open(path)) if _unzipped(path.name) != path.name else path.open("rb")
 
 
 def _own_secrets() -> list[bytes]:

@@ -1,0 +1,105 @@
+"""Each notebook as it is stored, with a tiny model and local data for parameters."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+import nbkit
+
+pytestmark = pytest.mark.full
+
+NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
+
+PRESS_START = """
+def descendants(widget):
+    yield widget
+    for child in getattr(widget, "children", []):
+        yield from descendants(child)
+
+next(widget for widget in descendants(form.widget) if getattr(widget, "description", "") == "Start").click()
+form.run.wait()
+"""
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "working"
+
+
+@pytest.fixture
+def execute(folder, tiny_model, pairs_file):
+    from tests.notebooks import execution  # it needs the platforms extra, and collecting must not
+
+    def run(number, then=None, inputs=None, variables=None, **parameters):
+        (path,) = NOTEBOOKS.glob(f"{number}-*.ipynb")
+        parameters = {"MODEL": tiny_model, "DATA": pairs_file} | parameters
+        environment = os.environ | {"HF_HUB_OFFLINE": "1"} | (variables or {})
+        return execution.execute(path, folder, parameters, then, inputs, environment=environment)
+
+    return run
+
+
+def test_quick_start_trains_on_the_sample_pairs_when_start_is_pressed(execute, folder):
+    execute(1, then=PRESS_START, DATA="")
+    (run,) = map(nbkit.Run, (folder / "nbkit-runs").iterdir())
+    assert run.status == "finished" and Path(run.config.data).name == "demo.jsonl"
+
+
+def test_orpo_on_kaggle_goes_on_from_the_attached_output_of_its_last_version(execute, folder, tmp_path):
+    inputs = tmp_path / "input"
+    batch = {"inputs": inputs, "variables": {"KAGGLE_KERNEL_RUN_TYPE": "Batch"}, "SPLIT": "train", "BATCH_SIZE": 4}
+    output = execute(2, TIME_BUDGET=1, **batch)
+    assert "Fits on 2 x Tesla T4" in output and "The run has stopped" in output
+    first = nbkit.Run(folder / "orpo-run").metrics
+
+    (inputs / "notebooks" / "me").mkdir(parents=True)
+    folder.rename(inputs / "notebooks" / "me" / "orpo")
+    output = execute(2, **batch)
+    run = nbkit.Run(folder / "orpo-run")
+    assert f"Resuming after step {len(first)}" in output and "4bit weights" in output
+    assert run.status == "finished" and list(run.metrics["step"]) == list(range(1, 7))
+    assert (folder / "orpo-adapter" / "adapter_model.safetensors").is_file()
+
+
+def test_sft_then_dpo(execute, folder):
+    drive = folder / "drive"
+    splits = {"SFT_SPLIT": "train[:8]", "DPO_SPLIT": "train[2:]"}
+    output = execute(3, variables={"COLAB_RELEASE_TAG": "x"}, FOLDER=drive, MAX_NEW_TOKENS=4, **splits)
+    dpo = nbkit.Run(drive / "dpo")
+    assert dpo.status == "finished" and Path(dpo.config.adapter) == drive / "sft"
+    assert "job interview" in output and "accuracy" in output.lower()
+    assert (drive / "merged" / "config.json").is_file()
+
+
+def test_own_trl_code_ends_with_the_same_weights_on_both_ranks(execute, folder):
+    then = "import json; Path('results.json').write_text(json.dumps(results))"
+    execute(4, then=then, SPLIT="train", STEPS=2, NUM_PROCESSES=2)
+    first, second = json.loads((folder / "results.json").read_text())
+    assert (first["rank"], second["rank"]) == (0, 1) and first["learnt"] == second["learnt"] > 0
+    assert (folder / "own-orpo" / "adapter_model.safetensors").is_file()
+
+
+def test_long_pairs_and_large_models(execute):
+    output = execute(5, SPLIT="train", STEPS=2)
+    assert "as the model sees it" in output and output.count("Fits on 2 x Tesla T4") == 2
+    assert "2 CPU ranks: packed engine, fsdp" in output and "Finished 2 steps" in output
+
+
+def test_sweep(execute, folder):
+    output = execute(6, SPLIT="train", LEARNING_RATES=[1e-3])
+    table = nbkit.compare(folder / "sweep").table
+    assert sorted(table["beta"]) == [0.05, 0.2] and set(table["status"]) == {"finished"}
+    assert f"beta={table.sort_values('margin')['beta'].iloc[-1]}, learning_rate=0.001: " in output
+
+
+def test_hardware_check_ends_in_a_table_without_faults_or_tokens(execute, folder, tmp_path):
+    token = "hf_" + "x" * 34
+    then = "Path('report.md').write_text(report)"
+    execute(7, then=then, variables={"HF_TOKEN": token, "TMPDIR": str(tmp_path)}, SPLIT="train", PAIRS=4, STEPS=3)
+    report = (folder / "report.md").read_text()
+    results = dict(re.findall(r"^\| (doctor|packed|TRL|4-bit|FSDP) \| (.*?) \|", report, re.MULTILINE))
+    assert results == dict.fromkeys(["doctor", "packed", "TRL", "4-bit", "FSDP"], "ok"), report
+    assert len(re.findall(r"\| \d\.\de[-+]\d\d \|", report)) == 2 and token not in report
