@@ -57,7 +57,8 @@ class Case:
             loads = [self.data.padded(config, ranks, settings.token_budget)]
         passes = [self._pass(settings, load) for load in loads]
         working = max((parts for parts, _ in passes), key=lambda parts: sum(parts.values()))
-        sizes = self._resident(settings) | working
+        resident = self._resident(settings)
+        sizes = max(resident | working, self._probing(settings, resident), key=lambda parts: sum(parts.values()))
         parts = {name: round(size) for name, size in sizes.items() if size >= 1}
         offloaded = max(size for _, size in passes)
         return Footprint(parts, round(self._host(settings, sum(parts.values()), offloaded)))
@@ -102,6 +103,14 @@ class Case:
             "reference": reference,
         }
         return {name: size / shards for name, size in sizes.items()}
+
+    def _probing(self, settings: Settings, resident: dict[str, float]) -> dict[str, float]:
+        """Before training, the check of a sharded model's packing gathers the head and the embedding together."""
+        if settings.strategy == "ddp" or self.model.tied:
+            return {}
+        copies = 4 if self.machine.is_cpu else 3  # gloo gathers through one more buffer than NCCL does
+        gathered = copies * self.model.head * _VALUE_BYTES[settings.precision]
+        return {"weights": resident["weights"], "adapters": resident["adapters"], "buffers": gathered}
 
     def _frozen_bytes(self, weights: Weights, settings: Settings) -> float:
         value = self._weight_bytes(settings)

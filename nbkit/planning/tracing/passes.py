@@ -90,13 +90,14 @@ class Tracer:
 
     def _fill(self, dtype: torch.dtype) -> None:
         """Give the model blank weights in the dtypes that a rank would load, and gradients to add to."""
+        used = torch.nn.ModuleList([text_decoder(self._model), self._model.get_output_embeddings()])  # no vision tower
         made: dict[Tensor, torch.nn.Parameter] = {}  # tied weights stay tied
-        for old in self._model.parameters():
+        for old in used.parameters():
             new = torch.nn.Parameter(blank(old.shape, torch.float32 if old.requires_grad else dtype), old.requires_grad)
             if new.requires_grad:
                 new.grad = blank(old.shape, torch.float32)
             made[old] = new
-        for module in self._model.modules():
+        for module in used.modules():
             for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
                 setattr(module, name, made[parameter])
             for name, buffer in list(module.named_buffers(recurse=False)):

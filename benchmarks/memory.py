@@ -1,0 +1,291 @@
+"""Planned beside measured peak tensor memory, on CPU ranks.
+
+    python benchmarks/memory.py [plan] [others] [sharded] [doubling] [trl]
+
+Each setting is a whole run of two steps through the real preparation and worker, on a random model. The measurement is
+the highest total of torch's CPU allocator, as its profiler reports it, from loading to saving. The planner does not use
+the profiler. The exit code is 1 if a target is missed.
+"""
+
+import argparse
+import contextlib
+import functools
+import itertools
+import json
+import os
+import random
+import string
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import nbkit
+from nbkit.planning.plan import Plan
+from nbkit.runs import starting
+from nbkit.runs.events import EventWriter
+from nbkit.runs.folder import RunFolder
+from nbkit.sizes import MIB
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests import tiny
+
+SHAPE = {
+    "vocab_size": 16_000, "hidden_size": 256, "intermediate_size": 896, "num_hidden_layers": 4,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 8192, "initializer_range": 0.02,
+}  # fmt: skip
+MODELS = {
+    "llama": ("llama", {}),
+    "wide llama": ("llama", {"hidden_size": 1024, "intermediate_size": 3584, "num_attention_heads": 16}),
+    "qwen3": ("qwen3", {"head_dim": 64, "tie_word_embeddings": True}),
+    "gemma2": ("gemma2", {"head_dim": 64, "sliding_window": 512, "tie_word_embeddings": True}),
+    "phi3": ("phi3", {}),
+    "mixtral": ("mixtral", {"num_local_experts": 4}),
+    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"] * 2}),
+    "small vocabulary": (
+        "llama",
+        {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 224, "num_attention_heads": 2},
+    ),
+    "large vocabulary": ("qwen2", {"vocab_size": 152_064}),
+}
+TEMPLATE_TOKENS = {"prompt": 19, "chosen": 2, "rejected": 2}  # that the chat template adds
+
+
+class Setting(NamedTuple):
+    model: str
+    length: int  # the prompt plus the chosen answer, half each; the rejected answer is a quarter shorter
+    fields: dict
+
+    def config(self, root):
+        fields = {"batch_size": 1, "max_steps": 2, "eval_fraction": 0, "recompute": 0} | self.fields
+        data = write_pairs(root / f"{self.length}.jsonl", self.length)
+        return nbkit.Config(
+            model=save_model(root, self.model, fields.get("precision")), data=data,
+            output_dir=tempfile.mkdtemp(dir=root), **fields,
+        )  # fmt: skip
+
+
+def setting(model, length, method, **fields):
+    return Setting(model, length, {"method": method, **fields})
+
+
+PLAN = [
+    setting("llama", 512, "orpo", batch_size=2),
+    setting("llama", 2048, "dpo", recompute=2),
+    setting("llama", 4096, "orpo", recompute="all", precision="fp16", quantization="4bit"),
+    setting("llama", 4096, "dpo", precision="bf16"),
+    setting("wide llama", 256, "orpo", recompute="all", precision="fp16", quantization="4bit"),
+    setting("wide llama", 1024, "dpo", recompute="all", precision="bf16", quantization="4bit"),
+    setting("wide llama", 512, "orpo", precision="fp16"),
+    setting("qwen3", 1024, "orpo", precision="fp16"),
+    setting("qwen3", 1024, "dpo", quantization="4bit"),
+    setting("qwen3", 4096, "dpo", recompute="all", precision="bf16"),
+    setting("qwen3", 256, "orpo", recompute="all", quantization="4bit", batch_size=4),
+    setting("gemma2", 512, "dpo", precision="bf16", quantization="4bit"),
+    setting("gemma2", 1024, "orpo", precision="bf16"),
+    setting("gemma2", 1024, "dpo", recompute="all", precision="bf16", quantization="4bit"),
+    setting("phi3", 1024, "orpo", recompute=1, precision="fp16", lora_dropout=0.05),
+    setting("phi3", 512, "dpo", recompute="all", quantization="4bit"),
+]
+OTHERS = [
+    setting("llama", 512, "orpo", lora_r=0, batch_size=2),
+    setting("qwen3", 256, "dpo", lora_r=0, recompute="all", precision="bf16"),
+    setting("llama", 256, "simpo", recompute="all", precision="fp16", quantization="8bit"),
+    setting("mixtral", 256, "orpo", precision="bf16"),
+    setting("llama", 256, "orpo", engine="trl"),
+    setting("llama", 256, "simpo", engine="trl", recompute="all", precision="bf16"),
+    setting("llama", 256, "kto", batch_size=2, recompute="all"),
+    setting("qwen3", 256, "sft", batch_size=2, precision="bf16"),
+    setting("lfm2", 256, "dpo"),
+]
+SHARDED = [
+    setting("wide llama", 256, "orpo", strategy="fsdp", recompute="all", batch_size=2, precision="bf16"),
+    setting("wide llama", 256, "dpo", strategy="fsdp", recompute="all", batch_size=2, quantization="4bit"),
+    setting("wide llama", 256, "orpo", strategy="fsdp", batch_size=2, lora_r=0, precision="bf16"),
+    setting("qwen3", 1024, "orpo", strategy="fsdp", recompute="all", batch_size=2),
+]
+
+
+def save_model(root, name, precision):
+    """Stored in a dtype that the run does not use: weights that stay mapped from the file bypass the allocator."""
+    import torch
+
+    stored = torch.float16 if precision == "bf16" else torch.bfloat16
+    folder = root / f"{name}-{stored}"
+    if not folder.exists():
+        architecture, changes = MODELS[name]
+        tiny.model(architecture, **SHAPE | changes).to(stored).save_pretrained(folder)
+        tiny.tokenizer().save_pretrained(folder)
+    return folder
+
+
+def write_pairs(path, length):
+    """The tokenizer has a token a byte, and random letters leave the pairs no opening in common."""
+    generator = random.Random(0)
+    sizes = {"prompt": length // 2, "chosen": length // 2, "rejected": length * 3 // 8}
+    sizes = {name: size - TEMPLATE_TOKENS[name] for name, size in sizes.items()}
+    pairs = [
+        {name: "".join(generator.choices(string.ascii_letters, k=size)) for name, size in sizes.items()}
+        for _ in range(8)
+    ]
+    path.write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    return path
+
+
+class Measured(NamedTuple):
+    peak: int
+    between_steps: int  # weights, adapters, gradients and the optimiser's state
+
+
+def measure(work, model):
+    """torch also reports the mapping of `model`'s file, which is the system's page cache and not tensor memory."""
+    import gc
+
+    from torch.profiler import ProfilerActivity, profile
+
+    gc.collect()
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        work()
+    mapped = (Path(model) / "model.safetensors").stat().st_size
+    total = peak = between_steps = 0
+    for event in sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns()):
+        if event.name() == "[memory]" and abs(event.nbytes()) != mapped:
+            total += event.nbytes()
+            peak = max(peak, total)
+        elif event.name().startswith("Optimizer.step"):
+            between_steps = total
+    return Measured(peak, between_steps)
+
+
+def train_each(folders):
+    """In each rank."""
+    from nbkit.training import collectives
+    from nbkit.training.worker import train
+    from nbkit.workers.preparation import prepare
+    from nbkit.workers.reporter import Reporter
+
+    results = []
+    for folder in map(RunFolder, folders):
+        if collectives.rank() == 0:
+            prepare(folder, EventWriter(folder, "launcher", 0), collectives.world_size())
+        collectives.barrier()
+        work = functools.partial(train, folder, Reporter(folder, 0, collectives.rank()), None)
+        results.append(measure(work, folder.config().model))
+    return results
+
+
+def launch(*args, **options):
+    with contextlib.redirect_stdout(sys.stderr):  # the ranks' output stays out of the tables
+        return nbkit.launch(*args, **options)
+
+
+def run(settings, root, ranks=1):
+    """Each setting's plan, and the measurement of its fullest rank."""
+    folders = [starting.open_folder(setting.config(root)) for setting in settings]
+    by_rank = launch(train_each, [folder.path for folder in folders], num_processes=ranks)
+    return [(Plan.load(folder.plan_file), max(found)) for folder, *found in zip(folders, *by_rank, strict=True)]
+
+
+def compare(settings, root, ranks=1):
+    results = run(settings, root, ranks)
+    print("| model | length | method | settings | recomputed | planned MiB | measured MiB | error |")
+    print("|---|--:|---|---|--:|--:|--:|--:|")
+    errors = []
+    for (model, length, fields), (plan, measured) in zip(settings, results, strict=True):
+        chosen = plan.settings
+        notable = [chosen.precision, chosen.quantization, chosen.strategy, chosen.engine]
+        notable += [f"{name}={fields[name]}" for name in ("lora_r", "lora_dropout", "batch_size") if name in fields]
+        words = ", ".join(word for word in notable if word not in ("none", "ddp", "packed"))
+        errors.append(plan.peak_bytes / measured.peak - 1)
+        print(
+            f"| {model} | {length:,} | {fields['method']} | {words} | {chosen.recompute} of {chosen.layers} "
+            f"| {plan.peak_bytes / MIB:,.0f} | {measured.peak / MIB:,.0f} | {errors[-1]:+.1%} |"
+        )
+    worst = max(errors, key=abs)
+    print(f"\nLargest error over {len(errors)} settings: {worst:+.1%} (target: within 10%)")
+    return abs(worst) <= 0.1
+
+
+def doubling(root):
+    """With a small vocabulary, so that the head's fixed chunk cannot hide any growth."""
+    lengths, ratios = (1024, 2048, 4096), []
+    print("| recomputed | " + " | ".join(f"{length:,} tokens" for length in lengths) + " | growth |")
+    print("|---|" + "--:|" * (len(lengths) + 1))
+    for recompute in (0, "all"):
+        results = run([setting("small vocabulary", length, "orpo", recompute=recompute) for length in lengths], root)
+        sizes = [measured.peak - measured.between_steps for _, measured in results]
+        growth = [after / before for before, after in itertools.pairwise(sizes)]
+        cells = [f"{size / MIB:,.1f} MiB" for size in sizes] + [", ".join(f"x{ratio:.3f}" for ratio in growth)]
+        print(f"| {recompute or 'none'} | {' | '.join(cells)} |")
+        ratios += growth
+    print(f"\nLargest growth: x{max(ratios):.3f} (target: at most x2.00)")
+    # An answer's last token is not an input, so doubling a pair gives it two positions more than double.
+    return round(max(ratios), 2) <= 2
+
+
+def stock_orpo(config):
+    """TRL's ORPO as its documentation sets it up, with its default of recomputing every layer."""
+    import torch
+    from datasets import Dataset
+    from peft import LoraConfig
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from trl.experimental.orpo import ORPOConfig, ORPOTrainer
+
+    roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
+    pairs = map(json.loads, Path(config.data).read_text().splitlines())
+    rows = [{name: [{"role": role, "content": pair[name]}] for name, role in roles.items()} for pair in pairs]
+    arguments = ORPOConfig(
+        config.output_dir, per_device_train_batch_size=1, max_steps=2, max_length=8192, use_cpu=True, bf16=False,
+        save_strategy="no", report_to="none",
+    )  # fmt: skip
+
+    def train():
+        ORPOTrainer(
+            model=AutoModelForCausalLM.from_pretrained(config.model, dtype=torch.float32),
+            args=arguments,
+            train_dataset=Dataset.from_list(rows),
+            processing_class=AutoTokenizer.from_pretrained(config.model),
+            peft_config=LoraConfig(r=config.lora_r, target_modules="all-linear", task_type="CAUSAL_LM"),
+        ).train()
+
+    return measure(train, config.model)
+
+
+def against_trl(root):
+    print("| length | weights MiB | nbkit, above them | stock TRL, above them | share |\n|--:|--:|--:|--:|--:|")
+    settings = [setting("large vocabulary", length, "orpo", recompute="all") for length in (256, 512)]
+    shares = []
+    for one, (plan, measured) in zip(settings, run(settings, root), strict=True):
+        weights = plan.parts["weights"]
+        ours, theirs = measured.peak - weights, launch(stock_orpo, one.config(root))[0].peak - weights
+        shares.append(ours / theirs)
+        print(f"| {one.length:,} | {weights / MIB:,.0f} | {ours / MIB:,.0f} | {theirs / MIB:,.0f} | {shares[-1]:.1%} |")
+    print(f"\nLargest share: {max(shares):.1%} (target: at most 25%)")
+    return max(shares) <= 0.25
+
+
+def main():
+    parts = {
+        "plan": lambda root: compare(PLAN, root),
+        "others": lambda root: compare(OTHERS, root),
+        "sharded": lambda root: compare(SHARDED, root, ranks=2),
+        "doubling": doubling,
+        "trl": against_trl,
+    }
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default, all")
+    names = parser.parse_args().parts or list(parts)
+    if unknown := set(names) - set(parts):
+        parser.error(f"there is no part called {unknown.pop()}")
+    met = []
+    with tempfile.TemporaryDirectory(prefix="nbkit-") as scratch:
+        os.environ.update(CUDA_VISIBLE_DEVICES="", NBKIT_CACHE=scratch, HF_HUB_DISABLE_PROGRESS_BARS="1")
+        os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # the profiler does not see what other threads allocate
+        for name in names:
+            print(f"\n## {name}\n", flush=True)
+            met.append(parts[name](Path(scratch)))
+    return int(not all(met))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

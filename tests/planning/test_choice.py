@@ -1,0 +1,149 @@
+from dataclasses import replace
+
+import pytest
+
+from nbkit import ConfigError
+from nbkit.planning import machines
+from nbkit.sizes import GIB
+from tests import tiny
+from tests.planning.shapes import LARGE, large, lengths, plan, planner
+
+CPU = machines.Machine("CPU", 2, 64 * GIB, ram=256 * GIB)
+FOUR_BIT = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_use_double_quant": True}
+
+
+def two_cards(gib):
+    return replace(machines.sized(2, 80), capacity=int(gib * GIB))
+
+
+def test_less_memory_gives_up_speed_in_order():
+    plans = [plan(two_cards(tenths / 10), (2048,) * 8) for tenths in (*range(260, 80, -4), *range(80, 57, -1))]
+    assert all(one.fits and one.peak_bytes <= one.capacity_bytes for one in plans)
+    steps = [
+        (one.strategy == "fsdp", one.quantization == "4bit", one.settings.recompute, one.settings.offload)
+        for one in plans
+    ]
+    assert steps == sorted(steps)
+    assert steps[0] == (False, False, 0, False)
+    assert {step[:2] for step in steps} == {(False, False), (False, True), (True, True)}
+    assert any(0 < step[2] < 8 for step in steps)
+    assert any(step[3] for step in steps)
+
+
+def test_no_more_is_recomputed_or_split_than_has_to_be():
+    machine, sizes = two_cards(16.5), (1024,) * 16
+    found = plan(machine, sizes, batch_size=16)
+    case, settings = large(batch_size=16).case(lengths(*sizes), machine), found.settings
+    assert case.fits(settings)
+    assert not case.fits(replace(settings, recompute=settings.recompute - 1, token_budget=64))
+    assert not case.fits(replace(settings, token_budget=settings.token_budget + 64))
+    assert "keeping every activation would take" in found.reasons["recompute"]
+
+
+def test_explicit_settings_are_respected():
+    fields = {"strategy": "fsdp", "quantization": "4bit", "precision": "fp32", "recompute": 3, "token_budget": 777}
+    found = plan((2, 80), **fields)
+    assert {name: getattr(found.settings, name) for name in fields} == fields
+    assert all(found.reasons[name].endswith("as set.") for name in fields)
+
+
+def test_unquantised_weights_are_sharded_if_they_must_stay_so():
+    whole, sharded = plan((2, 80), quantization="none"), plan("kaggle-t4x2", quantization="none")
+    assert (sharded.fits, sharded.strategy) == (True, "fsdp")
+    assert sharded.parts["weights"] == whole.parts["weights"] / 2
+
+
+def test_a_t4_gets_fp16_and_a_probe():
+    settings = plan("colab-t4").settings
+    assert (settings.precision, settings.probe, settings.layers) == ("fp16", True, 8)
+
+
+@pytest.mark.parametrize(
+    "fields", [{"quantization": "8bit"}, {"method": "kto"}, {"trainer_args": {"optim": "adafactor"}}]
+)
+def test_what_cannot_shard_is_not_sharded(fields):
+    found = planner(tiny.model_config(**LARGE), **fields).plan(lengths(64), two_cards(4))
+    assert (found.fits, found.strategy) == (False, "ddp")
+    assert found.settings.offload is (found.settings.engine == "packed")
+
+
+def test_a_cpu_is_never_quantised_sharded_or_offloaded_unasked():
+    roomy, tight, small = (plan(replace(CPU, capacity=gib * GIB)) for gib in (100, 31, 16))
+    assert (roomy.settings.precision, roomy.settings.token_budget, roomy.settings.probe) == ("fp32", 2048, False)
+    assert tight.fits and tight.settings.recompute and tight.settings.probe
+    assert (small.fits, small.strategy, small.quantization, small.settings.offload) == (False, "ddp", "none", False)
+    assert {"quantization": "4bit"} in [fix.changes for fix in small.fixes]
+
+
+def test_offloading_needs_the_host_memory():
+    machine = replace(two_cards(8.6), ranks=1, cards=1)
+    offloaded = plan(machine, (4096,))
+    assert offloaded.fits and offloaded.settings.offload
+    assert "host RAM" in plan(replace(machine, ram=offloaded.host_bytes - 1), (4096,)).problems[0]
+
+
+def test_a_stored_quantization_is_the_runs():
+    model_config = tiny.model_config(quantization_config=FOUR_BIT)
+    found = planner(model_config).plan(lengths(64), CPU)
+    assert found.reasons["quantization"] == "4bit: the checkpoint is stored so."
+    assert (
+        found.parts["weights"]
+        == planner(tiny.model_config(), quantization="4bit").plan(lengths(64), CPU).parts["weights"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("architecture", "stored", "fields", "field", "words"),
+    [
+        ("llama", FOUR_BIT, {"quantization": "none"}, "quantization", "stored in 4bit"),
+        ("llama", FOUR_BIT, {"lora_r": 0}, "lora_r", "stored in 4bit"),
+        ("llama", {"quant_method": "gptq", "bits": 4}, {}, "model", "gptq"),
+        ("llama", None, {"method": "sft", "engine": "packed"}, "engine", "SFT runs on TRL"),
+        ("llama", None, {"method": "sft", "recompute": "offload"}, "recompute", "only on the packed engine"),
+        ("llama", None, {"strategy": "fsdp", "quantization": "8bit"}, "strategy", "8-bit"),
+        ("llama", None, {"target_modules": ["nowhere"]}, "target_modules", "q_proj"),
+        ("lfm2", None, {"strategy": "fsdp"}, "strategy", "layers besides attention"),
+    ],
+)
+def test_conflicts_are_refused(architecture, stored, fields, field, words):
+    model_config = tiny.model_config(architecture, **({"quantization_config": stored} if stored else {}))
+    with pytest.raises(ConfigError, match=words) as refusal:
+        planner(model_config, **fields).plan(lengths(64), CPU)
+    assert list(refusal.value.fields) == [field]
+
+
+def test_a_few_long_pairs_are_not_cut_but_named():
+    sizes = (512,) * 97 + (40_000, 50_000, 60_000)
+    refused = plan("colab-t4", sizes)
+    assert not refused.fits
+    limit = refused.fixes[0].changes["max_length"]
+    assert f"`max_length={limit}`, which cuts 3 of 100 pairs" in refused.refusal()
+    assert plan("colab-t4", [min(size, limit) for size in sizes]).fits
+    assert not plan("colab-t4", [min(size, 2 * limit) for size in sizes]).fits
+
+
+@pytest.mark.parametrize(
+    ("fields", "changes"),
+    [
+        ({"quantization": "none"}, {"quantization": "auto"}),
+        ({"quantization": "none", "recompute": 0, "precision": "fp16"}, {"quantization": "auto", "recompute": "auto"}),
+        ({"lora_r": 0}, {"lora_r": 16}),
+    ],
+)
+def test_each_fix_fits(fields, changes):
+    refused = plan("colab-t4", (4096,), **fields)
+    assert [fix.changes for fix in refused.fixes if fix.changes] == [changes]
+    assert plan("colab-t4", (4096,), **fields | changes).fits
+
+
+def test_a_begun_run_is_offered_only_what_it_may_change():
+    earlier = plan((1, 80), (8192,)).settings
+    refused = large().plan(lengths(8192), machines.described("colab-t4"), earlier)
+    assert (refused.fits, refused.quantization) == (False, "none")
+    assert [fix.changes for fix in refused.fixes] == [{}]
+
+
+def test_a_full_disk_is_a_problem():
+    refused = plan(replace(machines.sized(1, 80), disk=1000))
+    assert "disk" in refused.problems[0]
+    assert [fix.text for fix in refused.fixes] == ["Free some disk, or put `output_dir` and HF_HOME on a larger one."]

@@ -1,0 +1,126 @@
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from peft.helpers import disable_input_dtype_casting
+
+from nbkit import Config
+from nbkit.planning import machines
+from nbkit.planning.anatomy import Load
+from nbkit.planning.tracing.skeleton import examine
+from nbkit.planning.workload import Workload
+from nbkit.training.adapters import make_trainable, trainable
+from nbkit.training.packed.attention import packed_attention_in
+from nbkit.training.packed.packing import Pair, pack
+from nbkit.training.packed.scorer import Scorer
+from tests import tiny
+from tests.planning.shapes import lengths, planner
+
+CONFIG = Config(model="m", data="d")
+CARD = machines.sized(1, 80)
+
+
+def size(tensors):
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes", "fields"),
+    [
+        ("llama", {}, {}),
+        ("qwen3", {"tie_word_embeddings": True}, {"target_modules": ["q_proj", "layers.1.mlp.up_proj"]}),
+        ("gpt2", {}, {"lora_r": 4}),
+        ("gemma2", {}, {"lora_r": 0}),
+    ],
+)
+def test_lasting_parts_are_the_real_models(architecture, changes, fields):
+    base = tiny.model(architecture, **changes)
+    weights = size(base.parameters())
+    trained = size(trainable(make_trainable(base, CONFIG.replace(**fields), None)).values())
+    found = planner(tiny.model_config(architecture, **changes), precision="fp32", **fields).plan(lengths(64), CARD)
+    assert (found.parts["weights"], found.parts["gradients"], found.parts["optimizer"]) == (
+        weights,
+        trained,
+        2 * trained,
+    )
+    assert found.parts.get("adapters") == (trained if fields.get("lora_r") != 0 else None)
+    assert not found.warnings
+
+
+@pytest.mark.parametrize(("architecture", "precision"), [("llama", "fp32"), ("qwen3", "fp16"), ("phi3", "bf16")])
+def test_a_short_trace_gives_what_a_layer_saves_at_another_length(architecture, precision):
+    dtype = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}[precision]
+    pair = Pair([1] * 100, [2] * 150, [3] * 50)
+    row = pack([pair], True, torch.device("cpu"))
+
+    def saved_bytes(layers):
+        model = make_trainable(tiny.model(architecture, num_hidden_layers=layers).to(dtype), CONFIG, None)
+        own, storages = {parameter.data_ptr() for parameter in model.parameters()}, {}
+
+        def keep(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+
+        with (
+            packed_attention_in(model),
+            disable_input_dtype_casting(model, active=precision != "fp32"),
+            torch.autograd.graph.saved_tensors_hooks(keep, lambda _: None),
+        ):
+            Scorer(model, precision)(row)
+        return sum(storage.nbytes() for pointer, storage in storages.items() if pointer not in own)
+
+    kept = examine(CONFIG, tiny.model_config(architecture)).trace("packed", precision, False).kept[1]
+    load = Load(tokens=row.input_ids.numel(), slots=len(row.layout.gather))
+    assert kept @ np.array(load) == pytest.approx(saved_bytes(3) - saved_bytes(2), rel=1e-6)
+
+
+def test_an_earlier_adapter_is_planned_with_its_own_rank_and_a_copy_for_dpo(tmp_path):
+    earlier = get_peft_model(tiny.model(), LoraConfig(r=3, target_modules=["v_proj"]))
+    earlier.save_pretrained(tmp_path)
+    parts = planner(tiny.model_config(), tmp_path, method="dpo").plan(lengths(64), CARD).parts
+    assert parts["adapters"] == parts["reference"] == size(trainable(earlier).values())
+
+
+def test_only_trl_keeps_a_second_model_for_dpo():
+    packed, trl = (
+        planner(tiny.model_config(), method="dpo", lora_r=0, engine=engine).plan(lengths(64), CARD).parts
+        for engine in ("packed", "trl")
+    )
+    assert "reference" not in packed
+    assert trl["reference"] == trl["weights"]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "reason"), [("lfm2", "layers besides attention"), ("bloom", "attention"), ("mixtral", None)]
+)
+def test_a_model_that_cannot_be_packed_is_planned_for_trl(architecture, reason):
+    found = planner(tiny.model_config(architecture)).plan(lengths(64), CARD)
+    assert (found.settings.engine, found.warnings) == ("trl" if reason else "packed", [])
+    assert (reason or "pads nothing") in found.reasons["engine"]
+
+
+def test_a_model_that_needs_its_own_kernels_is_estimated_with_a_warning(monkeypatch):
+    from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP
+
+    exact = planner(tiny.model_config("qwen3")).plan(lengths(512), CARD)
+
+    def cuda_only(self, hidden):
+        raise RuntimeError("this kernel needs CUDA")
+
+    monkeypatch.setattr(Qwen3MLP, "forward", cuda_only)
+    estimate = planner(tiny.model_config("qwen3")).plan(lengths(512), CARD)
+    assert "this kernel needs CUDA" in estimate.warnings[0]
+    assert estimate.parts["weights"] == exact.parts["weights"]
+    assert estimate.peak_bytes == pytest.approx(exact.peak_bytes, rel=0.5)
+
+
+def test_no_micro_batch_has_more_tokens_than_planned():
+    from nbkit.training.packed.schedule import micro_batches
+
+    generator, model = np.random.default_rng(0), examine(CONFIG, tiny.model_config())
+    for budget in (64, 300, 700, 5000):
+        sizes = generator.integers(1, 120, (3, 40))
+        most = max(load.tokens for load in Workload(sizes).packed(CONFIG, model, 1, budget))
+        pairs = [Pair(*([0] * length for length in column)) for column in sizes.T]
+        steps = [[pairs[index] for index in generator.permutation(40)[: CONFIG.batch_size]] for _ in range(200)]
+        fullest = max(sum(pair.tokens for pair in batch) for step in steps for batch in micro_batches(step, budget))
+        assert fullest <= round(most) <= 1.25 * fullest
