@@ -29,6 +29,8 @@ if not (found and found.origin):  # a folder that is merely called nbkit has no 
             "(on Kaggle, attach it as a dataset), or set SOURCE to a wheel, a checkout or a git+https URL. "
             "`pip wheel --no-deps .` in a checkout makes the wheel. The nbkit on PyPI is another project."
         )
+    if "pyarrow" in sys.modules and importlib.util.find_spec("datasets"):
+        importlib.import_module("datasets")  # pip may upgrade both, and a loaded pyarrow only suits the old datasets
     install = [sys.executable, "-m", "pip", "install", "--quiet", source]
     offline = [*install, "--no-index", "--find-links", str(Path(source).parent)]  # with the wheels that lie beside it
     if not (Path(source).is_file() and subprocess.run(offline, capture_output=True).returncode == 0):

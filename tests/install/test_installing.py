@@ -21,10 +21,12 @@ from importlib import metadata
 
 facts = {"versions": {name: metadata.version(name) for name in ("torch", "ipywidgets", "ipykernel", "transformers")}}
 facts["form"] = form.config.model
-facts["pairs"] = len(nbkit.load_pairs(DATA))
+nbkit.load_pairs(DATA).dataset.to_parquet("pairs.parquet")
+pairs = nbkit.load_pairs("pairs.parquet")
+facts["pairs"] = len(pairs)
 for engine in ("packed", "trl"):
     settings = {"method": "dpo", "quantization": "4bit", "num_processes": 2, "max_steps": 3, "learning_rate": 1e-3}
-    run = nbkit.train(form.config, engine=engine, output_dir=engine, **settings)
+    run = nbkit.train(form.config, data=pairs.dataset, engine=engine, output_dir=engine, **settings)
 facts["answer"] = str(run.generate("red tea?", max_new_tokens=2))
 Path("facts.json").write_text(json.dumps(facts))
 """

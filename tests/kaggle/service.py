@@ -25,3 +25,18 @@ def settings_of(bundle):
     variables = {}
     exec("".join(cells[1]["source"]), {"__builtins__": {}}, variables)
     return variables["SETTINGS"]
+
+
+def nearly_out_of_time(folder):
+    """Variables under which a rank finds a budget of an hour all but spent, and so stops after its first step."""
+    folder.mkdir()
+    (folder / "sitecustomize.py").write_text(_LATE_CLOCK)
+    return {"PYTHONPATH": str(folder)}
+
+
+_LATE_CLOCK = """
+import os, time
+
+real = time.time
+time.time = lambda: real() + 3599 * ("RANK" in os.environ)
+"""

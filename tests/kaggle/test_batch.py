@@ -11,7 +11,7 @@ import pytest
 import nbkit.kaggle
 from nbkit import Config, Run, RunError, cli
 from tests.install.environments import Environment, colab_image
-from tests.kaggle.service import attach
+from tests.kaggle.service import attach, nearly_out_of_time
 
 pytestmark = pytest.mark.full
 
@@ -20,7 +20,7 @@ def test_an_offline_bundle_installs_stops_in_time_and_resumes_in_the_other_layou
     from tests.notebooks.execution import execute
 
     bundle, inputs, log = tmp_path / "bundle", tmp_path / "input", tmp_path / "network.log"
-    fields = {"num_processes": 2, "quantization": "4bit", "max_steps": 3, "time_budget": 1}
+    fields = {"num_processes": 2, "quantization": "4bit", "max_steps": 3, "time_budget": "1h"}
     Config(model=tiny_model, data=pairs_file, **fields).save(tmp_path / "job.yaml")
     python = "{}.{}".format(*sys.version_info)
     options = ["--owner", "me", "--folder", str(bundle), "--offline", "--python", python]
@@ -36,19 +36,17 @@ def test_an_offline_bundle_installs_stops_in_time_and_resumes_in_the_other_layou
     variables |= {"KAGGLE_KERNEL_RUN_TYPE": "Batch", "COLAB_RELEASE_TAG": "x", "HF_HOME": str(tmp_path / "hub")}
     variables |= {"SEALED_LOG": str(log), "PIP_CONFIG_FILE": os.devnull, "PIP_NO_COMPILE": "0"}
 
-    def session(name):
-        return execute(bundle / "train.ipynb", tmp_path / name, None, None, inputs, image.python, variables)
+    def session(name, **more):
+        return execute(bundle / "train.ipynb", tmp_path / name, None, None, inputs, image.python, variables | more)
 
     attach(bundle, inputs, "long")
-    output = session("first")
+    output = session("first", **nearly_out_of_time(tmp_path / "late"))
     assert "stopped at step 1" in output and "attach its output" in output
     assert set(image.own_packages()) == {"nbkit-tune", "trl", "bitsandbytes", "peft", "datasets", "pyarrow"}
 
     shutil.rmtree(inputs)
     attach(bundle, inputs, "short")
     (tmp_path / "first").rename(inputs / "nbkit-job")
-    notebook = bundle / "train.ipynb"
-    notebook.write_text(notebook.read_text().replace(r"\"time_budget\": 1.0", r"\"time_budget\": None"))
     output = session("second")
     run = Run(tmp_path / "second" / "orpo-run")
     assert "Resuming after step 1 on 2 CPU ranks" in output and "4bit weights" in output
@@ -64,7 +62,7 @@ def test_a_failure_ends_a_batch_notebook_normally_only_if_there_is_a_checkpoint_
     with pytest.raises(nbkit.DataError):
         nbkit.kaggle.train(model=tiny_model, data="missing.jsonl", inputs=tmp_path)
 
-    diverging = {"learning_rate": 1e30, "max_steps": 5, "save_steps": 1, "eval_fraction": 0}
+    diverging = {"learning_rate": 1e30, "max_steps": 5, "save_steps": 1, "eval_fraction": 0, "time_budget": "1h"}
     run = nbkit.kaggle.train(model=tiny_model, data=pairs_file, inputs=tmp_path, **diverging)
     output = capsys.readouterr().out
     assert run.status == "failed" and "THE RUN FAILED" in output and "Lower `learning_rate`" in output

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import nbkit
+from tests.kaggle.service import nearly_out_of_time
 
 pytestmark = pytest.mark.full
 
@@ -50,16 +51,16 @@ def test_quick_start_trains_on_the_sample_pairs_when_start_is_pressed(execute, f
 
 def test_orpo_on_kaggle_goes_on_from_the_attached_output_of_its_last_version(execute, folder, tmp_path):
     inputs = tmp_path / "input"
-    batch = {"inputs": inputs, "variables": {"KAGGLE_KERNEL_RUN_TYPE": "Batch"}, "SPLIT": "train", "BATCH_SIZE": 4}
-    output = execute(2, TIME_BUDGET=1, **batch)
+    batch = {"KAGGLE_KERNEL_RUN_TYPE": "Batch"}
+    parameters = {"inputs": inputs, "SPLIT": "train", "BATCH_SIZE": 4, "TIME_BUDGET": "1h"}
+    output = execute(2, variables=batch | nearly_out_of_time(tmp_path / "late"), **parameters)
     assert "Fits on 2 x Tesla T4" in output and "The run has stopped" in output
-    first = nbkit.Run(folder / "orpo-run").metrics
 
     (inputs / "notebooks" / "me").mkdir(parents=True)
     folder.rename(inputs / "notebooks" / "me" / "orpo")
-    output = execute(2, **batch)
+    output = execute(2, variables=batch, **parameters)
     run = nbkit.Run(folder / "orpo-run")
-    assert f"Resuming after step {len(first)}" in output and "4bit weights" in output
+    assert "Resuming after step 1 " in output and "4bit weights" in output
     assert run.status == "finished" and list(run.metrics["step"]) == list(range(1, 7))
     assert (folder / "orpo-adapter" / "adapter_model.safetensors").is_file()
 

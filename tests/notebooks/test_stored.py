@@ -40,7 +40,7 @@ def install(tmp_path, monkeypatch):
             return subprocess.CompletedProcess(command, next(codes), "", "no route to the index")
 
         with monkeypatch.context() as patch:
-            patch.setattr(importlib.util, "find_spec", lambda name: spec)
+            patch.setattr(importlib.util, "find_spec", {"nbkit": spec}.get)
             patch.setattr(subprocess, "run", pip)
             exec(INSTALL.replace("/kaggle/input", str(tmp_path / "input")), {"SOURCE": source})
         return calls
