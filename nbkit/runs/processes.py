@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import psutil
 
 _PR_SET_PDEATHSIG = 1
-_BOOT_JITTER = 2.0  # Linux gives the boot time in whole seconds, and two readings can differ by one
+_BOOT_JITTER = 2.0  # Linux gives the boot time in whole seconds, so two readings can differ by one
 
 
 @dataclass(frozen=True)

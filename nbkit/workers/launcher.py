@@ -1,5 +1,6 @@
 """The process that prepares a run and then calls `notebook_launcher`, which forks the ranks from it."""
 
+import gc
 import importlib
 import multiprocessing
 import os
@@ -34,8 +35,11 @@ def main(orders: Orders) -> None:
 def _share_imports(orders: Orders) -> None:
     if _NO_SHARING in os.environ:
         return
+    gc.disable()  # imports leave no garbage, and looking for it takes a sixth of their time
     for module in _SHARED_IMPORTS:
         importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
     if "bitsandbytes" in sys.modules:  # some releases of peft pull it in, and notebook_launcher then refuses to fork
         os.execve(sys.executable, orders.command("nbkit.workers.launcher"), {**os.environ, _NO_SHARING: "1"})
 
