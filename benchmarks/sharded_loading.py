@@ -12,7 +12,6 @@ import importlib.util
 import re
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import nbkit
@@ -42,14 +41,14 @@ def load(config, settings, files):
     with tempfile.TemporaryDirectory() as scratch:
         arguments = TrainingArguments(scratch, use_cpu=True)
     Path("/proc/self/clear_refs").write_text("5")  # this process's high-water mark starts again
-    idle, started = resident("VmRSS"), time.monotonic()
+    idle = resident("VmRSS")
     if settings.strategy == "ddp":
         model = make_trainable(load_base(config, settings, files, collectives.device()), config, None)
     else:
         model = load_sharded(config, settings, files, arguments).model
-    peak, seconds = resident("VmHWM") - idle, time.monotonic() - started
+    peak = resident("VmHWM") - idle
     parts = (getattr(p, "ds_tensor", p.to_local() if hasattr(p, "to_local") else p) for p in model.parameters())
-    return peak, sum(part.nbytes for part in parts), seconds
+    return peak, sum(part.nbytes for part in parts)
 
 
 def main():
@@ -68,15 +67,15 @@ def main():
             by_rank = nbkit.launch(load, config, settings, files, num_processes=2)
             found[strategy, quantization] = [max(column) for column in zip(*by_rank, strict=True)]
 
-    print("\n| strategy | quantization | peak above idle | of unsharded | weights held | of unsharded | seconds |")
-    print("|---|---|--:|--:|--:|--:|--:|")
+    print("\n| strategy | quantization | peak above idle | of unsharded | weights held | of unsharded |")
+    print("|---|---|--:|--:|--:|--:|")
     missed = False
-    for (strategy, quantization), (peak, held, seconds) in found.items():
-        whole_peak, whole, _ = found["ddp", quantization]
+    for (strategy, quantization), (peak, held) in found.items():
+        whole_peak, whole = found["ddp", quantization]
         missed |= strategy != "ddp" and peak >= TARGET * whole_peak
         print(
             f"| {strategy} | {quantization} | {peak / MIB:,.0f} MiB | {peak / whole_peak:.0%} "
-            f"| {held / MIB:,.0f} MiB | {held / whole:.0%} | {seconds:.0f} |"
+            f"| {held / MIB:,.0f} MiB | {held / whole:.0%} |"
         )
     return int(missed)
 

@@ -37,7 +37,7 @@ class Heartbeat:
 
     def measure(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
         parameters = list(model.parameters())
-        scales = [state.absmax for p in parameters if (state := getattr(p, "quant_state", None))]
+        scales = [state.absmax for layer in model.modules() if (state := getattr(layer, "quant_state", None))]
         self._weights = _size([*parameters, *model.buffers(), *scales])
         if optimizer:
             state = [value for entry in optimizer.state.values() for value in entry.values()]

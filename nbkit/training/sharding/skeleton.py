@@ -1,5 +1,6 @@
 """A model without its weights, which takes an adapter as a whole one does and is then filled a tensor at a time."""
 
+import ctypes
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -71,6 +72,7 @@ class Skeleton:
             elif not (slot := self._slots[stored.name]).filled:
                 slot.put(keep(slot.parameter, self._value(slot, stored)))
                 slot.filled = True
+                _return_freed_memory()
         if missing := [name for name, slot in self._slots.items() if not slot.filled]:
             raise ConfigError(
                 f"The checkpoint of {self._name} lacks {len(missing)} of the model's weights, such as {missing[0]}. "
@@ -93,6 +95,12 @@ class Skeleton:
         dtype = old.quant_storage if slot.packed else dtype or old.dtype
         zeros = torch.zeros((), dtype=dtype, device=self._device).expand(old.shape)
         return type(old)(zeros, False, **vars(old)) if slot.packed else Parameter(zeros, old.requires_grad)
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps the holes that whole weights leave between the parts, and together they outgrow the model."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _empty_model(config: Config, files: ModelFiles, dtype: torch.dtype) -> Any:
