@@ -12,11 +12,15 @@ FAULTS = """
     import json
     attempt = json.loads(sys.argv[1])["attempt"]
 
+    def fail_backward(module, inputs, output):  # without changing the graph, which must be the same on every rank
+        if isinstance(module, torch.nn.Linear) and output.requires_grad:
+            output.register_hook(faults.out_of_memory)
+
     def strike(number, output):
         if number == 3 and (attempt, rank) == (1, 1):
             faults.out_of_memory()
         if number == 3 and (attempt, rank) == (2, 0):
-            return faults.on_backward(output, faults.out_of_memory)
+            torch.nn.modules.module.register_module_forward_hook(fail_backward)
         if number == 3 and (attempt, rank) == (3, 1):
             os.kill(os.getpid(), signal.SIGKILL)
 
