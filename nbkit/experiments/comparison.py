@@ -1,5 +1,6 @@
 """`nbkit.compare()`: several runs' curves on the same axes, and the settings that differ beside what they led to."""
 
+import contextlib
 import json
 import os
 from collections.abc import Iterable, Sequence
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from nbkit.data.report import DataReport, describe_drops
 from nbkit.errors import RunError
 from nbkit.experiments.evaluation import Evaluation, saved_evaluation
 from nbkit.experiments.resolved import resolved_settings
@@ -39,6 +41,7 @@ class Entry:
     evaluation: Evaluation | None
     curves: Curves
     failure: str | None
+    warnings: list[str]
 
 
 def read_entry(job: Job, series: Series | None = None, status: str | None = None) -> Entry:
@@ -57,7 +60,17 @@ def read_entry(job: Job, series: Series | None = None, status: str | None = None
         evaluation=saved_evaluation(job.folder),
         curves=(series or Series()).update(progress),
         failure=failure.message if failure else None,
+        warnings=_warnings(job),
     )
+
+
+def _warnings(job: Job) -> list[str]:
+    """A sweep's runs show no panel, which is where these would be."""
+    texts = [note.text for note in job.progress.notes if note.level == "warning"]
+    with contextlib.suppress(OSError):  # until the data is prepared
+        report = DataReport.load(job.folder.data / "report.json")
+        texts += [f"Dropped {describe_drops(report.dropped)}."] * bool(report.dropped) + report.warnings
+    return list(dict.fromkeys(text.replace(str(job.folder.path), "the run's folder") for text in texts))
 
 
 class Comparison:

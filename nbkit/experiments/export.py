@@ -33,7 +33,8 @@ def export(
     folder: RunFolder, path: str | os.PathLike[str], format: str, base: str | os.PathLike[str] | None, precision: str
 ) -> Path:
     result = check_options(folder, format, base, precision)
-    target, base = Path(path).expanduser().resolve(), base and os.fspath(base)
+    target = Path(path).expanduser().resolve()
+    base = os.fspath(base) if base else None
     if any(target.is_relative_to(kept) for kept in (result, folder.checkpoints, folder.data)):
         raise ConfigError(f"{target} lies in a part of the run that resuming replaces. Choose another folder.")
     with drafted(target) as draft:

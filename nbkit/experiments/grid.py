@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import json
-import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -30,12 +29,12 @@ def grid(config: Any, fields: Mapping[str, Any]) -> dict[str, Config]:
     configs: dict[str, Config] = {}
     for places in itertools.product(*(range(len(values)) for values in axes.values())):
         one = as_config(config, **fixed, **{name: axes[name][at] for name, at in zip(axes, places, strict=True)})
-        values = {name: _shown(getattr(one, name), name, at) for name, at in zip(axes, places, strict=True)}
-        label = ", ".join(f"{name}={value}" for name, value in values.items())
+        shown = {name: _shown(getattr(one, name), name, at) for name, at in zip(axes, places, strict=True)}
+        label = ", ".join(f"{name}={value}" for name, value in shown.items())
         if label in configs:
             raise ConfigError(f"The sweep lists {label} twice. Remove one.")
         _check(one, list(axes))
-        name = "_".join(f"{name}-{_slug(value)}" for name, value in values.items())
+        name = "_".join(f"{name}-{_slug(value)}" for name, value in shown.items())
         configs[label] = one.replace(output_dir=Path(one.output_dir) / name) if one.output_dir else one
     return configs
 
@@ -46,7 +45,8 @@ def _alternatives(name: str, value: Any) -> list[Any] | None:
         value = value.tolist()
     if not isinstance(value, list | tuple | range):
         return None
-    values = [item.item() if getattr(item, "ndim", None) == 0 else item for item in value]
+    values: list[Any] = list(value)
+    values = [item.item() if getattr(item, "ndim", None) == 0 else item for item in values]  # NumPy's numbers
     if name == "data" and all(isinstance(item, Mapping) and not hasattr(item, "column_names") for item in values):
         return None
     if name == "target_modules" and all(isinstance(item, str) and item != "all-linear" for item in values):
@@ -64,7 +64,7 @@ def _check(config: Config, swept: list[str]) -> None:
 def _shown(value: Any, name: str, place: int) -> str:
     if name == "data" and not isinstance(value, str):
         return f"table{place + 1}"
-    return os.fspath(value) if isinstance(value, str) else json.dumps(value, sort_keys=True)
+    return value if isinstance(value, str) else json.dumps(value, sort_keys=True)
 
 
 def _slug(text: str) -> str:

@@ -38,7 +38,7 @@ def test_scores_are_those_of_the_model_before_and_after_the_run(runs, name):
         assert getattr(found.accuracy, label).value == pytest.approx((chosen > rejected).float().mean().item())
     assert found.margin.change.low > 0
     assert table["tuned_margin"].is_monotonic_increasing
-    assert table["chosen"][0] == pairs[table["row"][0] - 1]["chosen"]
+    assert table.loc[0, ["prompt", "chosen", "rejected"]].to_dict() == pairs[table["row"][0] - 1]
 
 
 @pytest.mark.parametrize("name", ["dpo", "4bit", "sft-dpo"])

@@ -13,7 +13,7 @@ from nbkit.runs.folder import RunFolder
 from nbkit.runs.job import Job
 from nbkit.ui.prompt_box import PromptBox, can_answer
 from nbkit.ui.story import Story
-from tests.ui.scripted import MARKUP, ScriptedRun
+from tests.ui.scripted import MARKUP, ScriptedRun, data_report
 
 
 def shown(html):
@@ -92,6 +92,17 @@ def test_a_comparison_says_when_its_figures_do_not_rank_the_runs(tmp_path):
     assert "change scale with `beta`" in repr(nbkit.compare(runs[:2]))
     assert "different pairs" not in repr(nbkit.compare(runs[:2]))
     assert "different pairs" in repr(nbkit.compare(runs[::2]))
+
+
+def test_a_comparison_gives_each_warning_once(tmp_path):
+    for name in "ab":
+        run = scripted(tmp_path / name)
+        run.supervisor.note(f"Colab deletes {run.folder.path}. {MARKUP}", "warning")
+    run.folder.data.mkdir()
+    data_report().save(run.folder.data / "report.json")
+    text = shown(nbkit.compare(tmp_path)._repr_html_())
+    assert f"Runs 1, 2: Colab deletes the run's folder. {MARKUP}" in text
+    assert "Run 2: Dropped 2 identical answers" in text
 
 
 def test_there_must_be_runs_to_compare(tmp_path):

@@ -8,16 +8,18 @@ import hashlib
 import inspect
 import math
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.nn.functional import cross_entropy
-from transformers import AutoTokenizer
 
+from nbkit.data.messages import message
 from nbkit.data.prepare import load_split, prepare_data
 from nbkit.data.reader import PairReader
 from nbkit.data.report import describe_drops
+from nbkit.data.templates import QUESTION, load_chat
 from nbkit.errors import RunError
 from nbkit.runs.folder import RunFolder
 from nbkit.training import collectives
@@ -33,10 +35,7 @@ Row = dict[str, Any]
 
 def score(folder: RunFolder, given: dict[str, Any] | None) -> dict[str, Any]:
     """This rank's share of the held-out pairs, or of the data that `given` names in Config's fields."""
-    if given is None:
-        rows, notes = list(load_split(folder.data, "eval") or ()), []
-    else:
-        rows, notes = _tokenize(folder, given)
+    rows, notes = _tokenize(folder, given) if given else (list(load_split(folder.data, "eval") or ()), [])
     rows = rows[collectives.rank() :: collectives.world_size()]
 
     def work(model: Any, name: str) -> list[dict[str, float]]:
@@ -48,15 +47,12 @@ def score(folder: RunFolder, given: dict[str, Any] | None) -> dict[str, Any]:
         return found
 
     base, tuned = on_both(folder, work)
-    tokenizer = AutoTokenizer.from_pretrained(result_of(folder), trust_remote_code=folder.config().trust_remote_code)
+    texts = _reader(folder)
     records = [
         {
             "row": row["row"],
             "group": _prompt_key(row["prompt_ids"]),
-            "text": {
-                part: tokenizer.decode(row[f"{part}_ids"], skip_special_tokens=True).strip()
-                for part in ("prompt", *_SIDES)
-            },
+            "text": texts(row),
             "tokens": {side: len(row[f"{side}_ids"]) for side in before},
             "base": before,
             "tuned": after,
@@ -64,6 +60,21 @@ def score(folder: RunFolder, given: dict[str, Any] | None) -> dict[str, Any]:
         for row, before, after in zip(rows, base, tuned, strict=True)
     ]
     return {"records": records, "notes": notes}
+
+
+def _reader(folder: RunFolder) -> Callable[[Row], dict[str, str]]:
+    """Turns a row back into text, without what the template puts around every prompt."""
+    chat = load_chat(tokenizer_config(folder.config()), result_of(folder), result_of(folder))
+
+    def decode(ids: list[int]) -> str:
+        return chat.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    (question,) = chat.encode([chat.render([message("user", QUESTION)], open_answer=True)])
+    opening, _, cue = decode(question).partition(QUESTION)
+    return lambda row: {
+        "prompt": decode(row["prompt_ids"]).removeprefix(opening).removesuffix(cue).strip(),
+        **{side: decode(row[f"{side}_ids"]).strip() for side in _SIDES},
+    }
 
 
 def _log_probability(model: Any, row: Row, side: str) -> float:

@@ -74,6 +74,15 @@ def _failures(entries: Sequence["Entry"]) -> list[str]:
     return [f"Run {index} failed. {entry.failure}" for index, entry in enumerate(entries, 1) if entry.failure]
 
 
+def _warnings(entries: Sequence["Entry"]) -> list[str]:
+    """Each once, with the runs that it is about."""
+    runs: dict[str, list[str]] = {}
+    for index, entry in enumerate(entries, 1):
+        for warning in entry.warnings:
+            runs.setdefault(warning, []).append(str(index))
+    return [f"Run{'s' * (len(which) > 1)} {', '.join(which)}: {warning}" for warning, which in runs.items()]
+
+
 def _advice(entries: Sequence["Entry"], cautions: Sequence[str]) -> list[str]:
     return list(cautions) if any(entry.held_out for entry in entries) else []
 
@@ -81,7 +90,7 @@ def _advice(entries: Sequence["Entry"], cautions: Sequence[str]) -> list[str]:
 def comparison_text(entries: Sequence["Entry"], differing: Sequence[str], cautions: Sequence[str]) -> str:
     titles, rows = _cells(entries, differing)
     lines = [f"{counted(len(entries), 'run')}: {_tally(entries)}", text_table([titles, *rows])]
-    return plain("\n".join([*lines, *_failures(entries), *_advice(entries, cautions)]))
+    return plain("\n".join([*lines, *_failures(entries), *_warnings(entries), *_advice(entries, cautions)]))
 
 
 def comparison_html(entries: Sequence["Entry"], differing: Sequence[str], cautions: Sequence[str]) -> str:
@@ -94,6 +103,7 @@ def comparison_html(entries: Sequence["Entry"], differing: Sequence[str], cautio
         block("title", f"<b>{counted(len(entries), 'run')}</b>", muted(_tally(entries))),
         table(titles, cells),
         *(notice("error", failure) for failure in _failures(entries)),
+        *(notice("warning", warning) for warning in _warnings(entries)),
         *(notice("info", caution) for caution in ([] if going else _advice(entries, cautions))),
         overlays([entry.curves for entry in entries]),
     )

@@ -74,8 +74,11 @@ def evaluation_html(found: "Evaluation", worst: Sequence[Mapping[str, Any]]) -> 
         for label, cells in measure_rows(found)
     ]
     key = " ".join([_KEY + _KEY_FOR_PAIRS * bool(found.accuracy), *_remarks(found)])
-    title = "Most wrong" if any(row.get("tuned_margin", 0) < 0 for row in worst) else "Least right"
-    examples = fold(title, f"<div>{''.join(map(_example, worst))}</div>", "every row is in `.pairs`", opened=True)
+    wrong = [row for row in worst if row.get("tuned_margin", 0) < 0]
+    title = "Most wrong" if wrong else "Narrowest wins" if found.accuracy else "Least improved"
+    examples = fold(
+        title, f"<div>{''.join(map(_example, wrong or worst))}</div>", "every row is in `.pairs`", opened=True
+    )
     return page(
         block("title", "<b>Before and after</b>", muted(_title(found))),
         block("verdict", text(verdict(found))),
