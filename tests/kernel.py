@@ -55,11 +55,11 @@ class Kernel:
         return self.finish(self.start(code))
 
 
-def wait_for(condition):
+def wait_for(condition, interval=0.02):
     deadline = time.monotonic() + PATIENCE
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
+        time.sleep(interval)
     return value
 
 

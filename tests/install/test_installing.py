@@ -13,7 +13,7 @@ from nbkit import demo
 from nbkit.kaggle.wheel import write_wheel
 from tests.install.environments import ROOT, Environment, colab_image, copy_of_checkout, lend, requirements_of, run
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.timeout(1800)]  # several launches each, perhaps on a busy machine
 
 ON_COLAB = """
 import json

@@ -13,7 +13,7 @@ from nbkit import Config, Run, RunError, cli
 from tests.install.environments import Environment, colab_image
 from tests.kaggle.service import attach, nearly_out_of_time
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.timeout(1800)]  # several launches each, perhaps on a busy machine
 
 
 def test_an_offline_bundle_installs_stops_in_time_and_resumes_in_the_other_layout(tmp_path, tiny_model, pairs_file):

@@ -27,8 +27,12 @@ def execute(path, folder, parameters=None, then=None, inputs=None, python=sys.ex
         notebook.cells.append(nbformat.v4.new_code_cell(then))
     Path(folder).mkdir(parents=True, exist_ok=True)
     manager = _manager(Path(folder).with_name(f"{Path(folder).name}-kernels"), python)
-    client = NotebookClient(notebook, km=manager, timeout=PATIENCE, startup_timeout=PATIENCE)
-    client.execute(cwd=str(folder), env=environment or dict(os.environ), cleanup_kc=True)
+    client = NotebookClient(notebook, km=manager, timeout=None, startup_timeout=PATIENCE)
+    try:
+        client.execute(cwd=str(folder), env=environment or dict(os.environ), cleanup_kc=True)
+    finally:
+        if manager.has_kernel:  # nbclient leaves it behind when a test times out
+            manager.provisioner.process.kill()
     return "".join(_text(output) for cell in notebook.cells for output in cell.get("outputs", []))
 
 

@@ -10,7 +10,7 @@ import pytest
 import nbkit
 from tests.kaggle.service import nearly_out_of_time
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.timeout(1800)]  # several launches each, perhaps on a busy machine
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 

@@ -1,0 +1,175 @@
+"""The trainers that benchmarks/speed.py compares. Each runs inside the ranks, on the same pairs and the same adapter.
+
+The clock covers the optimiser steps and any pass that prepares for them, such as DPO's reference; it leaves loading out.
+"""
+
+import ctypes
+import gc
+import shutil
+import tempfile
+import threading
+import time
+from dataclasses import dataclass
+
+import psutil
+import torch
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
+from trl import DPOConfig, DPOTrainer
+from trl.experimental.orpo import ORPOConfig, ORPOTrainer
+
+import nbkit
+from nbkit import defaults
+from nbkit.data.prepare import load_split
+from nbkit.files import cache_dir
+from nbkit.planning.settings import Settings
+from nbkit.runs.events import EventWriter
+from nbkit.runs.folder import RunFolder
+from nbkit.training import collectives, worker
+from nbkit.training.adapters import make_trainable
+from nbkit.training.packed.schedule import step_indices
+from nbkit.training.precision import DTYPES
+from nbkit.training.trl_data import trl_dataset
+from nbkit.workers.preparation import prepare
+from nbkit.workers.reporter import Reporter
+
+
+@dataclass
+class Timing:
+    seconds: float
+    losses: list
+    peak: int = 0  # the most that any rank held: GPU tensors, or on a CPU resident memory
+    tokens: int = 0  # put through the decoder by passes that learn, padding included, over all ranks
+
+
+class Meter:
+    """Counts what a contender computes and holds."""
+
+    def __enter__(self):
+        gc.collect()
+        self.tokens = self.peak = 0
+        self._done = threading.Event()
+        self._hook = torch.nn.modules.module.register_module_forward_pre_hook(self._count)
+        self._thread = threading.Thread(target=self._watch)
+        if torch.cuda.is_available():
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._done.set()
+        self._thread.join()
+        self._hook.remove()
+        if torch.cuda.is_available():
+            self.peak = torch.cuda.max_memory_allocated()
+
+    def _count(self, module, inputs):
+        if isinstance(module, torch.nn.Embedding) and module.training and torch.is_grad_enabled():
+            self.tokens += inputs[0].numel()
+
+    def _watch(self):
+        process = psutil.Process()
+        while not self._done.wait(0.1):
+            self.peak = max(self.peak, process.memory_info().rss)
+
+
+def measure(contender, *args):
+    release_memory()
+    with Meter() as meter:
+        timing = contender(*args)
+    timing.peak, timing.tokens = max(collectives.gather(meter.peak)), sum(collectives.gather(meter.tokens))
+    return timing
+
+
+def release_memory():
+    """Hand freed memory back to the system, so that one contender's peak is not the next one's floor."""
+    gc.collect()
+    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
+
+
+def prepared(path):
+    folder = RunFolder(path)
+    if collectives.rank() == 0:
+        prepare(folder, EventWriter(folder, "launcher", 1), collectives.world_size())
+    collectives.barrier()
+    return folder
+
+
+def run_nbkit(folder, cached):
+    if not cached and collectives.rank() == 0:
+        shutil.rmtree(cache_dir("reference"))
+    collectives.barrier()
+    worker.train(folder, Reporter(folder, 1, collectives.rank()), None)
+    collectives.barrier()
+    metrics = nbkit.Run(folder.path).metrics
+    return Timing(metrics["elapsed"].iloc[-1], metrics["loss"].tolist())
+
+
+class Stopwatch(TrainerCallback):
+    def on_train_begin(self, *_, **__):
+        collectives.barrier()
+        self.started = time.monotonic()
+
+    def on_step_end(self, *_, **__):
+        collectives.barrier()
+        self.seconds = time.monotonic() - self.started
+
+
+def run_trl(folder, per_device, checkpointing, precompute=False):
+    """Stock TRL on nbkit's token ids. With `precompute`, the reference pass is done before the clock starts."""
+    config, precision = folder.config(), Settings.load(folder.settings_file).precision
+    device = collectives.device()
+    base = AutoModelForCausalLM.from_pretrained(config.model, dtype=DTYPES[precision], device_map={"": device})
+    trainer_class, arguments_class = {"dpo": (DPOTrainer, DPOConfig), "orpo": (ORPOTrainer, ORPOConfig)}[config.method]
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments = arguments_class(
+            scratch,
+            per_device_train_batch_size=per_device,
+            gradient_accumulation_steps=config.batch_size // (per_device * collectives.world_size()),
+            gradient_checkpointing=checkpointing,
+            learning_rate=defaults.learning_rate(config),
+            num_train_epochs=1,
+            max_length=2**31,
+            fp16=precision == "fp16",
+            bf16=precision == "bf16",
+            use_cpu=device.type == "cpu",
+            logging_steps=1,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+            remove_unused_columns=False,
+            ddp_find_unused_parameters=False,
+            train_sampling_strategy="sequential",
+            **{"precompute_ref_log_probs": True} if precompute else {},
+        )
+        stopwatch = Stopwatch()
+        trainer = trainer_class(
+            model=make_trainable(base, config, None),
+            args=arguments,
+            train_dataset=messages(folder, scratch),
+            processing_class=AutoTokenizer.from_pretrained(config.model),
+            callbacks=[stopwatch],
+        )
+        if config.method == "orpo":  # TRL's own tokens would end in a second EOS, and the losses could not agree
+            trainer.train_dataset = trl_dataset(in_step_order(folder, load_split(folder.data, "train")), "orpo", 1, 0)
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
+    return Timing(stopwatch.seconds, [row["loss"] for row in trainer.state.log_history if "loss" in row])
+
+
+def in_step_order(folder, rows):
+    config = folder.config()
+    steps = range(1, len(rows) // config.batch_size + 1)
+    order = [index for step in steps for index in step_indices(step, len(rows), config.batch_size, config.seed)]
+    return rows.select(order, keep_in_memory=True)
+
+
+def messages(folder, scratch):
+    """On disk in a folder that all ranks share, which is where TRL keeps precomputed scores."""
+    path = f"{collectives.gather(scratch)[0]}/pairs"
+    if collectives.rank() == 0:
+        pairs = Dataset.from_list(list(nbkit.load_pairs(folder.config().data)))
+        in_step_order(folder, pairs).save_to_disk(path)
+    collectives.barrier()
+    return Dataset.load_from_disk(path)

@@ -1,0 +1,87 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import nbkit
+from nbkit.cli import main
+from scripts import config_reference
+from tests.ranks import train_all
+
+SHARED = Path(__file__).parents[2] / "shared" / "data"
+
+
+def test_train_takes_a_file_and_flags_and_the_other_commands_take_its_folder(tiny_model, pairs_file, tmp_path, capsys):
+    folder = str(tmp_path / "run")
+    nbkit.Config(model=tiny_model, data=pairs_file, max_steps=9, output_dir=folder).save(tmp_path / "run.yaml")
+    flags = ["--max-steps", "2", "--target-modules", "q_proj,v_proj", "--trainer-args", '{"adam_epsilon": 1e-6}']
+    assert main(["train", str(tmp_path / "run.yaml"), *flags]) == 0
+    assert "Held-out loss" in capsys.readouterr().out
+    run = nbkit.Run(folder)
+    assert (len(run.metrics), run.config.target_modules) == (2, ["q_proj", "v_proj"])
+    assert run.config.trainer_args == {"adam_epsilon": 1e-6}
+    for command in ("watch", "resume", "stop"):
+        assert main([command, folder]) == 0
+        assert "finished" in capsys.readouterr().out.lower()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train", "--data", "d"], "`model` is required"),
+        (["train", "--model", "m", "--data", "d", "--epochs", "two"], "`epochs` should be a valid number"),
+        (["train", "--model", "m", "--data", "./missing.jsonl"], "missing.jsonl"),
+        (["watch", "nowhere"], "is not a run folder"),
+        (["data", "pairs.jsonl", "--max-length", "64"], "--max-length needs a tokenizer"),
+    ],
+)
+def test_errors_are_a_message_and_an_exit_code(arguments, message, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(arguments) == 1
+    assert message in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_data_report_prints_on_an_ascii_terminal(pairs_file, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    done = subprocess.run([sys.executable, "-m", "nbkit", "data", pairs_file], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "24 pairs" in done.stdout
+
+
+def test_the_doctor_launches_and_keeps_secrets(monkeypatch, capsys):
+    def unreachable(*args, **options):
+        raise ConnectionError("hf_" + "s3cret" * 6)
+
+    monkeypatch.setenv("HF_TOKEN", "hf_" + "s3cret" * 6)
+    monkeypatch.setattr("huggingface_hub.model_info", unreachable)
+    assert main(["doctor"]) == 0
+    report = capsys.readouterr().out
+    assert "2 of 2 ranks imported the libraries and agreed on an all-reduce (gloo)" in report
+    assert "Not reachable" in report
+    assert "a token is set" in report
+    assert "s3cret" not in report
+
+
+def test_the_doctor_names_a_package_that_is_too_old(monkeypatch):
+    from importlib import metadata
+
+    from nbkit import checkup
+
+    installed = metadata.version
+    monkeypatch.setattr(metadata, "version", lambda name: "0.20.0" if name == "peft" else installed(name))
+    verdict, text = checkup._packages()
+    assert (verdict, text.splitlines()[0]) == ("FAIL", "peft 0.20.0 does not suit. Install peft>=0.21.2.")
+
+
+def test_the_settings_page_is_current():
+    assert config_reference.PAGE.read_text() == config_reference.page()
+
+
+@pytest.mark.skipif(not SHARED.is_dir(), reason="needs the public sample files beside the checkout")
+def test_each_public_file_trains_a_step(tiny_model, tmp_path):
+    shared = {"model": tiny_model, "max_steps": 1, "batch_size": 2, "max_samples": 10, "eval_fraction": 0}
+    configs = {path.name: nbkit.Config(**shared, data=path, output_dir=tmp_path / path.stem) for path in SHARED.glob("*.json*")}
+    assert configs
+    assert {name: len(outcome.losses) for name, outcome in train_all(configs, 1).items()} == dict.fromkeys(configs, 1)
