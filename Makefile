@@ -1,13 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: setup demo lint test test-full test-gpu
+.PHONY: setup setup-full demo lint test test-full test-gpu bench
 
 setup: .venv/.installed
+setup-full: .venv/.installed-full
 
 .venv/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(INSTALL) --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+.venv/.installed-full: .venv/.installed tests/ui/widgets7.txt
+	$(INSTALL) --constraint constraints.txt --editable ".[dev,browser,platforms]"
+	$(INSTALL) --no-deps --upgrade --target .venv-widgets7 --requirement tests/ui/widgets7.txt
+	scripts/install_chromium.sh
 	touch $@
 
 demo: setup
@@ -19,7 +28,14 @@ lint: setup
 	$(BIN)/mypy
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(PYTEST)
+
+test-full: setup-full lint
+	$(PYTEST) -m "not gpu"
 
 test-gpu: setup
 	$(BIN)/pytest -m gpu -rs
+
+bench: setup
+	$(if $(DATA),,$(error Name the pairs to measure on: make bench DATA=pairs.json))
+	$(BIN)/python -m benchmarks.speed "$(DATA)" $(BENCH)

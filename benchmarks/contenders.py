@@ -1,6 +1,6 @@
 """The trainers that benchmarks/speed.py compares. Each runs inside the ranks, on the same pairs and the same adapter.
 
-The clock covers the optimiser steps and any pass that prepares for them, such as DPO's reference; it leaves loading out.
+The clock covers the optimiser steps and any pass that prepares for them, such as DPO's reference, but not loading.
 """
 
 import ctypes
@@ -29,9 +29,9 @@ from nbkit.training import collectives, worker
 from nbkit.training.adapters import make_trainable
 from nbkit.training.packed.schedule import step_indices
 from nbkit.training.precision import DTYPES
+from nbkit.training.reporter import Reporter
 from nbkit.training.trl_data import trl_dataset
 from nbkit.workers.preparation import prepare
-from nbkit.workers.reporter import Reporter
 
 
 @dataclass

@@ -160,9 +160,9 @@ def measure(work, model):
 def train_each(folders):
     """In each rank."""
     from nbkit.training import collectives
+    from nbkit.training.reporter import Reporter
     from nbkit.training.worker import train
     from nbkit.workers.preparation import prepare
-    from nbkit.workers.reporter import Reporter
 
     results = []
     for folder in map(RunFolder, folders):

@@ -86,7 +86,7 @@ def form(config: Config | str | os.PathLike[str] | None = None) -> "Form":
     """A form that sets a run up and starts it, filled in from `config` if one is given."""
     from nbkit.ui.form import Form
 
-    return Form(config and as_config(config), start=lambda filled: train(filled, wait=False))
+    return Form(as_config(config) if config else None, start=lambda filled: train(filled, wait=False))
 
 
 def monitor() -> "Monitor":

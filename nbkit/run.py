@@ -122,9 +122,9 @@ class Run:
         self, prompts: Any, *, max_new_tokens: int = 256, temperature: float = 0.0, seed: int = 0
     ) -> "Generations":
         """The model's answers before and after this run. A prompt is a text or a list of messages."""
-        from nbkit.experiments.generation import Asking
+        from nbkit.experiments.generation import generate
 
-        return Asking(self._job.folder, prompts, max_new_tokens, temperature, seed).answers()
+        return generate(self._job.folder, prompts, max_new_tokens, temperature, seed)
 
     def export(
         self,

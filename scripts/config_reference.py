@@ -23,13 +23,13 @@ A setting that the method would ignore is an error. [Training](training.md#defau
 """
 
 
-def choices(annotation):
+def choices(annotation: typing.Any) -> list[str]:
     if typing.get_origin(annotation) is typing.Literal:
         return list(typing.get_args(annotation))
     return [choice for part in typing.get_args(annotation) for choice in choices(part)]
 
 
-def row(name):
+def row(name: str) -> str:
     field = Config.model_fields[name]
     default = "required" if field.is_required() else f"`{field.default!r}`"
     words = [field.description]
@@ -40,7 +40,7 @@ def row(name):
     return f"| `{name}` | {default} | {' '.join(words)} |"
 
 
-def page():
+def page() -> str:
     lines = [INTRODUCTION]
     for section, names in itertools.groupby(Config.model_fields, section_of):
         lines += [f"## {section}\n", "| Setting | Default | Meaning |", "|---|---|---|", *map(row, names), ""]

@@ -15,8 +15,8 @@ from nbkit.models import ModelFiles
 from nbkit.planning import machines
 from nbkit.planning.choice import choose, largest
 from nbkit.planning.plan import Plan
-from nbkit.planning.planner import Planner
 from nbkit.sizes import GIB
+from nbkit.training.planner import Planner
 
 PAGE = Path(__file__).parents[1] / "docs" / "memory.md"
 TABLE = re.compile(r"(?<=<!-- what fits -->\n).*(?=<!-- end -->)", re.DOTALL)

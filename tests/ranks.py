@@ -42,8 +42,8 @@ def train_all(configs, ranks, around=None):
 
 def _train_each(folders, around):
     from nbkit.training import collectives
+    from nbkit.training.reporter import Reporter
     from nbkit.training.worker import train
-    from nbkit.workers.reporter import Reporter
 
     results = {}
     for name, path in folders.items():

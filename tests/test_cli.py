@@ -82,6 +82,8 @@ def test_the_settings_page_is_current():
 @pytest.mark.skipif(not SHARED.is_dir(), reason="needs the public sample files beside the checkout")
 def test_each_public_file_trains_a_step(tiny_model, tmp_path):
     shared = {"model": tiny_model, "max_steps": 1, "batch_size": 2, "max_samples": 10, "eval_fraction": 0}
-    configs = {path.name: nbkit.Config(**shared, data=path, output_dir=tmp_path / path.stem) for path in SHARED.glob("*.json*")}
+    configs = {
+        path.name: nbkit.Config(**shared, data=path, output_dir=tmp_path / path.stem) for path in SHARED.glob("*.json*")
+    }
     assert configs
     assert {name: len(outcome.losses) for name, outcome in train_all(configs, 1).items()} == dict.fromkeys(configs, 1)

@@ -1,4 +1,4 @@
-"""What only a card can show: `make test-gpu`. Whatever the card is, it is held to a T4's kernel, precision and memory."""
+"""What only a card can show: `make test-gpu`. Any card is held to a T4's kernel, precision and memory."""
 
 import contextlib
 import math

@@ -13,11 +13,11 @@ from nbkit.config import Config
 from nbkit.data.report import DataReport
 from nbkit.experiments.evaluation import saved_evaluation
 from nbkit.experiments.resolved import resolved_settings
+from nbkit.experiments.views.evaluation import measure_rows, verdict
 from nbkit.hardware.secrets import redact
 from nbkit.models import ModelFiles
 from nbkit.runs.folder import RunFolder
 from nbkit.runs.job import Job
-from nbkit.ui.draw.evaluation import measure_rows, verdict
 from nbkit.ui.words import METHOD_NAMES, counted, number, percent, printable
 from nbkit.version import VERSION
 

@@ -112,12 +112,12 @@ class Comparison:
         return cautions
 
     def __repr__(self) -> str:
-        from nbkit.ui.draw.comparison import comparison_text
+        from nbkit.experiments.views.comparison import comparison_text
 
         return comparison_text(self._entries, self._differing, self._cautions())
 
     def _repr_html_(self) -> str:
-        from nbkit.ui.draw.comparison import comparison_html
+        from nbkit.experiments.views.comparison import comparison_html
 
         return comparison_html(self._entries, self._differing, self._cautions())
 

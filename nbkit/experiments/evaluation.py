@@ -11,9 +11,10 @@ from nbkit.data import sources
 from nbkit.errors import ConfigError, DataError
 from nbkit.experiments import intervals
 from nbkit.experiments.intervals import Estimate
-from nbkit.experiments.tasks import Task, saved_result
 from nbkit.files import read_json, write_json
 from nbkit.runs.folder import RunFolder
+from nbkit.runs.tasks import Task, saved_result
+from nbkit.ui.status import wait_for
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -68,12 +69,12 @@ class Evaluation:
         return sorted(self._records, key=merit)
 
     def __repr__(self) -> str:
-        from nbkit.ui.draw.evaluation import evaluation_text
+        from nbkit.experiments.views.evaluation import evaluation_text
 
         return evaluation_text(self)
 
     def _repr_html_(self) -> str:
-        from nbkit.ui.draw.evaluation import evaluation_html
+        from nbkit.experiments.views.evaluation import evaluation_html
 
         return evaluation_html(self, [_as_row(record) for record in self._worst_first()[:5]])
 
@@ -123,7 +124,7 @@ def _on_given(folder: RunFolder, fields: dict[str, Any]) -> Evaluation:
 
 
 def _score(folder: RunFolder, given: dict[str, Any] | None) -> tuple[list[Record], list[str]]:
-    shares = Task("scoring.score", folder, given, items=_MOST_RANKS).wait("Evaluating")
+    shares = wait_for(Task("scoring.score", folder, given, items=_MOST_RANKS), "Evaluating").values()
     return sorted((record for share in shares for record in share["records"]), key=lambda r: r["row"]), shares[0][
         "notes"
     ]

@@ -9,11 +9,12 @@ from typing import Any, Literal, get_args
 
 from nbkit.errors import ConfigError
 from nbkit.experiments.card import model_card, public_name
-from nbkit.experiments.drafts import check_disk, drafted
-from nbkit.experiments.tasks import Task, saved_result
 from nbkit.files import read_json, write_json
 from nbkit.models import ModelFiles
+from nbkit.runs.drafts import check_disk, drafted
 from nbkit.runs.folder import RunFolder
+from nbkit.runs.tasks import Task, saved_result
+from nbkit.ui.status import wait_for
 
 Format = Literal["merged", "adapter"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
@@ -90,7 +91,7 @@ def hide_local_base(exported: Path) -> None:
 
 
 def _write_merged(folder: RunFolder, result: Path, draft: Path, base: str | None, precision: str) -> None:
-    (merged,) = Task("merging.merge", folder, draft, base, precision, items=0).wait("Exporting")
+    (merged,) = wait_for(Task("merging.merge", folder, draft, base, precision, items=0), "Exporting").values()
     source, files = merged["source"], ModelFiles.load(folder.base_file)
     extras = source if result == folder.adapter else files.model
     _copy((file for pattern in (*_FROM_BASE, *_VOCABULARIES) for file in extras.glob(pattern)), draft)

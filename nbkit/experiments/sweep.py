@@ -14,6 +14,7 @@ from nbkit.errors import ConfigError, NbkitError, RunError
 from nbkit.experiments.comparison import Comparison, Entry, read_entry
 from nbkit.experiments.grid import grid
 from nbkit.experiments.placement import Need, Placement
+from nbkit.experiments.views.sweep import SweepView
 from nbkit.hardware.gpus import Gpu, read_gpus
 from nbkit.runs import starting
 from nbkit.runs.events import EventWriter
@@ -21,7 +22,6 @@ from nbkit.runs.folder import RunFolder
 from nbkit.runs.job import Job
 from nbkit.runs.spawning import claim_devices, count_cores
 from nbkit.ui.series import Series
-from nbkit.ui.sweep import SweepView
 
 _INTERVAL = 0.2
 

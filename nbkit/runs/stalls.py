@@ -1,6 +1,6 @@
 """Telling a stalled job from a slow one, by the ranks' heartbeats.
 
-Each heartbeat says how long its rank has been idle (`workers/heartbeat.py`). A rank that waits for a busy one is idle
+Each heartbeat says how long its rank has been idle (`training/heartbeat.py`). A rank that waits for a busy one is idle
 too, so the job has stalled only when all are idle, or when one has stopped beating altogether.
 """
 

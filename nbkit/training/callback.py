@@ -8,7 +8,7 @@ from transformers import TrainerCallback
 
 from nbkit.errors import NbkitError
 from nbkit.training import collectives
-from nbkit.workers.reporter import Reporter
+from nbkit.training.reporter import Reporter
 
 
 class Callback(TrainerCallback):

@@ -13,8 +13,17 @@ from nbkit.planning.settings import Settings
 from nbkit.training.precision import DTYPES
 
 
-def load_base(config: Config, settings: Settings, files: ModelFiles, device: torch.device) -> PreTrainedModel:
+def read_model_config(config: Config, files: ModelFiles) -> Any:
     model_config = AutoConfig.from_pretrained(files.model, trust_remote_code=config.trust_remote_code)
+    if model_config.is_encoder_decoder:
+        raise ConfigError(
+            f"{files.name} is an encoder-decoder model. Choose a decoder-only one, such as Llama or Qwen."
+        )
+    return model_config
+
+
+def load_base(config: Config, settings: Settings, files: ModelFiles, device: torch.device) -> PreTrainedModel:
+    model_config = read_model_config(config, files)
     dtype = weight_dtype(config, settings)
     options: dict[str, Any] = {}
     if settings.quantization != "none" and not getattr(model_config, "quantization_config", None):

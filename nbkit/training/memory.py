@@ -9,8 +9,8 @@ from nbkit.errors import RunError
 from nbkit.sizes import format_size
 from nbkit.training import collectives
 from nbkit.training.lengths import all_lengths, sequence_lengths
+from nbkit.training.reporter import Restart
 from nbkit.training.session import Session
-from nbkit.workers.reporter import Restart
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -15,8 +15,8 @@ from nbkit.runs import checkpoints
 from nbkit.runs.checkpoints import Checkpoint
 from nbkit.runs.folder import RunFolder
 from nbkit.training import collectives
-from nbkit.workers.preparation import settings_in_fp32
-from nbkit.workers.reporter import Reporter, Restart
+from nbkit.training.planner import settings_in_fp32
+from nbkit.training.reporter import Reporter, Restart
 
 _FIRST_SAVE_SECONDS = 5.0  # the guess until a save has been timed
 

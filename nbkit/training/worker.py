@@ -14,10 +14,10 @@ from nbkit.training.lengths import sequence_lengths
 from nbkit.training.loading import load_base
 from nbkit.training.packed import loop
 from nbkit.training.packed.probe import why_not_packable
+from nbkit.training.reporter import Reporter
 from nbkit.training.session import Session
 from nbkit.training.sharding.shards import Shards
 from nbkit.training.tracking import tracking
-from nbkit.workers.reporter import Reporter
 
 
 def train(folder: RunFolder, reporter: Reporter, deadline: float | None) -> str:

@@ -4,7 +4,7 @@ answers, so the kernel stays free while a worker writes them."""
 import ipywidgets
 
 from nbkit.errors import NbkitError
-from nbkit.experiments.generation import Asking
+from nbkit.runs.asking import Asking
 from nbkit.runs.folder import RunFolder
 from nbkit.ui import kernel
 from nbkit.ui.clock import Clock

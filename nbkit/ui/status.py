@@ -2,12 +2,28 @@
 
 import re
 import sys
+import time
 from typing import Any
 
+from nbkit.runs.tasks import Task
 from nbkit.ui import kernel
 from nbkit.ui.words import plain
 
+_INTERVAL = 0.1
 _COUNT = re.compile(r", [\d% of]+$")
+
+
+def wait_for(task: Task, title: str) -> Task:
+    """Block, with a line that says how far it has come. An interrupt ends the worker."""
+    try:
+        with StatusLine(title) as line:
+            while not task.done():
+                line.show(task.phase)
+                time.sleep(_INTERVAL)
+    except BaseException:
+        task.cancel()
+        raise
+    return task
 
 
 class StatusLine:

@@ -14,8 +14,8 @@ from nbkit.runs.attempt import Orders
 from nbkit.runs.events import EventWriter
 from nbkit.runs.folder import RunFolder
 from nbkit.runs.processes import die_with_parent
+from nbkit.training.reporter import report_error
 from nbkit.workers import rank
-from nbkit.workers.reporter import report_error
 
 _PREPARATION = timedelta(hours=12)  # it includes the download; if it fails, the supervisor ends the wait
 

@@ -11,8 +11,8 @@ from nbkit.runs.attempt import Orders
 from nbkit.runs.events import EventWriter
 from nbkit.runs.folder import RunFolder
 from nbkit.runs.processes import die_with_parent
+from nbkit.training.reporter import report_error
 from nbkit.workers import rank
-from nbkit.workers.reporter import report_error
 
 # Imported once here rather than once a rank. If one spoils the fork, the ranks notice and start afresh.
 _SHARED_IMPORTS = ("nbkit.workers.preparation", "nbkit.training.worker")

@@ -4,8 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig
-
 from nbkit import models
 from nbkit.config import Config
 from nbkit.data.prepare import prepare_data
@@ -17,12 +15,13 @@ from nbkit.models import ModelFiles
 from nbkit.planning import machines
 from nbkit.planning.machines import Machine
 from nbkit.planning.plan import Plan
-from nbkit.planning.planner import Planner, basis
 from nbkit.planning.settings import Settings
 from nbkit.runs import checkpoints
 from nbkit.runs.events import EventWriter
 from nbkit.runs.folder import RunFolder
 from nbkit.training.lengths import all_lengths
+from nbkit.training.loading import read_model_config
+from nbkit.training.planner import Planner, basis
 
 
 def prepare(folder: RunFolder, events: EventWriter, ranks: int) -> None:
@@ -46,33 +45,9 @@ def prepare(folder: RunFolder, events: EventWriter, ranks: int) -> None:
     files.save(folder.base_file)
 
 
-def read_model_config(config: Config, files: ModelFiles) -> Any:
-    model_config = AutoConfig.from_pretrained(files.model, trust_remote_code=config.trust_remote_code)
-    if model_config.is_encoder_decoder:
-        raise ConfigError(
-            f"{files.name} is an encoder-decoder model. Choose a decoder-only one, such as Llama or Qwen."
-        )
-    return model_config
-
-
 def tokenize(config: Config, files: ModelFiles, model_config: Any, into: Path) -> DataReport:
     context = getattr(model_config.get_text_config(), "max_position_embeddings", None)
     return prepare_data(config, files.tokenizer, files.model, context, into)
-
-
-def settings_in_fp32(folder: RunFolder) -> Settings | None:
-    """The run's settings planned again in fp32, with its engine, strategy and quantization; None if it cannot fit.
-
-    The room is that of the stored plan, since the ranks that ask are holding the memory now.
-    """
-    config, files = folder.config(), ModelFiles.load(folder.base_file)
-    old, settings = Plan.load(folder.plan_file), Settings.load(folder.settings_file)
-    machine = Machine(
-        old.device_name, settings.num_processes, old.capacity_bytes, cards=len(read_gpus()), ram=old.host_capacity_bytes
-    )
-    planner = Planner(config, files, read_model_config(config, files))
-    plan = planner.plan(all_lengths(folder.data), machine, replace(settings, precision="fp32"))
-    return plan.settings if plan.fits else None
 
 
 def _this_machine(folder: RunFolder, ranks: int) -> Machine:

@@ -11,9 +11,10 @@ from nbkit.config import Config
 from nbkit.errors import NbkitError, RunError
 from nbkit.hardware.gpus import Gpu
 from nbkit.planning import machines
-from nbkit.planning.planner import Planner
 from nbkit.training.lengths import all_lengths
-from nbkit.workers.preparation import read_model_config, tokenize
+from nbkit.training.loading import read_model_config
+from nbkit.training.planner import Planner
+from nbkit.workers.preparation import tokenize
 
 
 def main() -> None:

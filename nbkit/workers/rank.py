@@ -16,7 +16,7 @@ from nbkit.runs import calls
 from nbkit.runs.attempt import Orders
 from nbkit.runs.folder import RunFolder
 from nbkit.runs.processes import die_with_parent
-from nbkit.workers.reporter import Reporter, report_error
+from nbkit.training.reporter import Reporter, report_error
 
 # The supervisor finds stalls; a collective's own timeout would only cut a long, healthy wait short.
 _COLLECTIVE_TIMEOUT = timedelta(hours=12)

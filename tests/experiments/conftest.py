@@ -4,7 +4,8 @@ import shutil
 import pytest
 
 import nbkit
-from nbkit.experiments import evaluation, export, generation, tasks
+from nbkit.experiments import evaluation, export
+from nbkit.runs import asking, tasks
 from tests import tiny
 from tests.experiments.training import train
 
@@ -79,8 +80,5 @@ def inline(monkeypatch):
         def done(self):
             return True
 
-        def wait(self, title):
-            return self.values()
-
-    for module in (evaluation, export, generation):
+    for module in (evaluation, export, asking):
         monkeypatch.setattr(module, "Task", InlineTask)

@@ -8,7 +8,8 @@ import pytest
 
 import nbkit
 from nbkit.experiments.evaluation import Evaluation
-from nbkit.experiments.generation import Answer, Generation, Generations
+from nbkit.experiments.generation import Generations
+from nbkit.runs.asking import Answer, Generation
 from nbkit.runs.folder import RunFolder
 from nbkit.runs.job import Job
 from nbkit.ui.prompt_box import PromptBox, can_answer

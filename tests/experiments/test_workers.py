@@ -6,11 +6,12 @@ import sys
 import pytest
 
 import nbkit
-from nbkit.experiments import evaluation, generation, tasks
+from nbkit.experiments import evaluation
 from nbkit.files import cache_dir
 from nbkit.hardware.gpus import Gpu
-from nbkit.runs import calls
+from nbkit.runs import asking, calls, tasks
 from nbkit.runs.folder import RunFolder
+from nbkit.ui.status import StatusLine
 from tests.ui.scripted import ScriptedRun
 
 CARDS = [Gpu(f"GPU-{name}", "Tesla T4", (7, 5), None, None, None, None) for name in "ab"]
@@ -40,7 +41,7 @@ def test_two_ranks_share_the_work_and_give_the_same(copy_of, runs, monkeypatch):
     run, prompts = copy_of("sft-dpo"), ["a long question", "b", "cc"]
     work = {
         "scoring.score": (None,),
-        "answering.answer": (generation._conversations(prompts), 4, 0.0, 0),
+        "answering.answer": (asking._conversations(prompts), 4, 0.0, 0),
     }
     folder = RunFolder(run)
     ranks = nbkit.launch(
@@ -51,10 +52,10 @@ def test_two_ranks_share_the_work_and_give_the_same(copy_of, runs, monkeypatch):
     def results(shares):
         class Done:
             def __init__(self, function, *args, items):
-                self.values = self.wait = lambda *_: shares(function)
+                self.values = lambda: shares(function)
                 self.done = lambda: True
 
-        for module in (evaluation, generation):
+        for module in (evaluation, asking):
             monkeypatch.setattr(module, "Task", Done)
         (run.folder / "evaluation.json").unlink(missing_ok=True)
         return run.evaluate().margin.tuned, run.generate(prompts, max_new_tokens=4)
@@ -87,7 +88,7 @@ def test_an_interrupt_ends_the_worker(copy_of, tmp_path, monkeypatch):
         return jobs[0]
 
     monkeypatch.setattr(calls, "start_call", remember)
-    monkeypatch.setattr(tasks.StatusLine, "show", interrupt)
+    monkeypatch.setattr(StatusLine, "show", interrupt)
     with pytest.raises(KeyboardInterrupt):
         copy_of("dpo").export(tmp_path / "exports/out")
     assert jobs[0].progress.supervisor.find() is None

@@ -11,7 +11,8 @@ from nbkit.runs import starting
 from nbkit.runs.events import EventWriter
 from nbkit.runs.progress import Progress
 from nbkit.sizes import GIB
-from nbkit.workers.preparation import prepare, settings_in_fp32
+from nbkit.training.planner import settings_in_fp32
+from nbkit.workers.preparation import prepare
 from tests import fake_nvml, tiny
 from tests.planning.shapes import LARGE
 

@@ -7,12 +7,12 @@ from peft.helpers import disable_input_dtype_casting
 from nbkit import Config
 from nbkit.planning import machines
 from nbkit.planning.anatomy import Load
-from nbkit.planning.tracing.skeleton import examine
 from nbkit.planning.workload import Workload
 from nbkit.training.adapters import make_trainable, trainable
 from nbkit.training.packed.attention import packed_attention_in
 from nbkit.training.packed.packing import Pair, pack
 from nbkit.training.packed.scorer import Scorer
+from nbkit.training.tracing.skeleton import examine
 from tests import tiny
 from tests.planning.shapes import lengths, planner
 

@@ -8,7 +8,7 @@ import pytest
 import nbkit
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "run-format-1"
-LOSSES = []
+LOSSES = [0.693147, 0.625804, 0.532111, 0.429051]  # of the same run, never stopped
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ import psutil
 from nbkit.runs import processes
 
 ROOT = Path(__file__).resolve().parents[2]
-WIDGETS_7 = ROOT / ".venv-widgets7"  # Colab's versions; docs/notebook.md says how to install them
+WIDGETS_7 = ROOT / ".venv-widgets7"  # Colab's versions, from `make setup-full`
 PATIENCE = 180_000  # milliseconds
 
 _QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]

@@ -8,9 +8,9 @@ from transformers import AutoConfig
 
 from nbkit import models
 from nbkit.errors import ConfigError, RunError
-from nbkit.experiments.drafts import check_disk
 from nbkit.files import read_json
 from nbkit.models import ModelFiles
+from nbkit.runs.drafts import check_disk
 from nbkit.runs.folder import RunFolder
 from nbkit.training.afterwards.sides import say, starting_files
 from nbkit.training.afterwards.tensors import ShardWriter, Weights, stored_as

@@ -20,7 +20,7 @@ from nbkit.runs.folder import RunFolder
 from nbkit.training import collectives
 from nbkit.training.loading import model_class, quantization_config, ready_for_training
 from nbkit.training.precision import DTYPES
-from nbkit.workers.reporter import Reporter
+from nbkit.training.reporter import Reporter
 
 T = TypeVar("T")
 

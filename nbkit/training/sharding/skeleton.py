@@ -10,14 +10,14 @@ import torch
 from accelerate import init_empty_weights
 from torch import Tensor
 from torch.nn import Module, Parameter
-from transformers import AutoConfig, GenerationConfig
+from transformers import GenerationConfig
 
 from nbkit.config import Config
 from nbkit.errors import ConfigError
 from nbkit.models import ModelFiles
 from nbkit.planning.settings import Settings
 from nbkit.training.adapters import make_trainable
-from nbkit.training.loading import model_class, ready_for_training, weight_dtype
+from nbkit.training.loading import model_class, read_model_config, ready_for_training, weight_dtype
 from nbkit.training.sharding import four_bit
 from nbkit.training.sharding.refusals import stored_quantization
 from nbkit.training.sharding.stored import Stored, StoredWeights
@@ -104,7 +104,7 @@ def _return_freed_memory() -> None:
 
 
 def _empty_model(config: Config, files: ModelFiles, dtype: torch.dtype) -> Any:
-    model_config = AutoConfig.from_pretrained(files.model, trust_remote_code=config.trust_remote_code)
+    model_config = read_model_config(config, files)
     with init_empty_weights(include_buffers=False):  # buffers such as rotary frequencies are in no checkpoint
         model = model_class(model_config).from_config(
             model_config, dtype=dtype, trust_remote_code=config.trust_remote_code

@@ -2,21 +2,18 @@
 
 import textwrap
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from nbkit.runs.asking import Answer, Generation
 from nbkit.ui.draw.markup import block, muted, text
 from nbkit.ui.draw.results import page, reply, said
 from nbkit.ui.words import counted, plain
 
-if TYPE_CHECKING:
-    from nbkit.experiments.generation import Answer, Generation
 
-
-def answers_page(generations: Sequence["Generation"]) -> str:
+def answers_page(generations: Sequence[Generation]) -> str:
     return page(answers_html(generations))
 
 
-def answers_html(generations: Sequence["Generation"], with_prompts: bool = True) -> str:
+def answers_html(generations: Sequence[Generation], with_prompts: bool = True) -> str:
     exchanges = []
     for one in generations:
         replies = (reply(name, _aside(answer), answer.text) for name, answer in _sides(one))
@@ -24,7 +21,7 @@ def answers_html(generations: Sequence["Generation"], with_prompts: bool = True)
     return "".join(exchanges)
 
 
-def answers_text(generations: Sequence["Generation"]) -> str:
+def answers_text(generations: Sequence[Generation]) -> str:
     exchanges = []
     for one in generations:
         parts = [f"{name} ({_ending(answer)}):\n{textwrap.indent(answer.text, '  ')}" for name, answer in _sides(one)]
@@ -32,19 +29,19 @@ def answers_text(generations: Sequence["Generation"]) -> str:
     return plain("\n\n".join(exchanges))
 
 
-def _sides(one: "Generation") -> tuple[tuple[str, "Answer"], ...]:
+def _sides(one: Generation) -> tuple[tuple[str, Answer], ...]:
     return ("Base", one.base), ("Tuned", one.tuned)
 
 
-def _prompt(one: "Generation") -> str:
+def _prompt(one: Generation) -> str:
     if len(one.prompt) == 1:
         return one.prompt[0]["content"]
     return "\n".join(f"{turn['role']}: {turn['content']}" for turn in one.prompt)
 
 
-def _ending(answer: "Answer") -> str:
+def _ending(answer: Answer) -> str:
     return f"{counted(answer.tokens, 'token')}, {'stopped' if answer.stopped else 'did not stop'}"
 
 
-def _aside(answer: "Answer") -> str:
+def _aside(answer: Answer) -> str:
     return muted(_ending(answer)) if answer.stopped else f'<span class="nbk-cut">{text(_ending(answer))}</span>'

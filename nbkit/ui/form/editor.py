@@ -6,7 +6,6 @@ from typing import Any
 
 import ipywidgets
 
-import nbkit
 from nbkit.config import Config, methods_using, section_of
 from nbkit.errors import ConfigError
 from nbkit.ui.draw.markup import muted, text
@@ -18,7 +17,7 @@ from nbkit.ui.kit import Kit, Section, Widget, show
 from nbkit.ui.words import counted
 
 _FIRST = {"model": "Model", "data": "Data", "method": "Method"}
-_DEMO = Path(nbkit.__file__).with_name("demo.jsonl")
+_DEMO = Path(__file__).parents[2] / "demo.jsonl"
 _STAND_INS = {"model": "?", "data": "?"}  # so that the other fields are checked before these two are filled in
 
 

@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from nbkit.experiments.views.comparison import state_of
 from nbkit.hardware.platforms import is_batch
 from nbkit.ui import kernel
-from nbkit.ui.draw.comparison import state_of
 from nbkit.ui.words import plain
 
 if TYPE_CHECKING:

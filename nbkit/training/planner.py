@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from nbkit.config import Config
+from nbkit.hardware.gpus import read_gpus
 from nbkit.models import ModelFiles, weight_files
 from nbkit.planning.choice import choose
 from nbkit.planning.fixes import find_fixes
@@ -15,10 +16,13 @@ from nbkit.planning.memory import Case
 from nbkit.planning.plan import PARTS, Plan
 from nbkit.planning.reasons import explain, values
 from nbkit.planning.settings import Settings
-from nbkit.planning.tracing.skeleton import examine
 from nbkit.planning.workload import Workload
+from nbkit.runs.folder import RunFolder
 from nbkit.sizes import format_size
+from nbkit.training.lengths import all_lengths
+from nbkit.training.loading import read_model_config
 from nbkit.training.sharding.refusals import check_shardable
+from nbkit.training.tracing.skeleton import examine
 
 _KEPT = ("engine", "strategy", "quantization", "precision")  # they shape a run's checkpoints or its result
 _GUESSED = "The device's memory could not be read, so the plan assumes that it has as much as a T4."
@@ -84,6 +88,21 @@ class Planner:
             warnings=case.model.warnings + [_GUESSED] * machine.guessed,
             basis=basis(config, machine),
         )
+
+
+def settings_in_fp32(folder: RunFolder) -> Settings | None:
+    """The run's settings planned again in fp32, with its engine, strategy and quantization; None if it cannot fit.
+
+    The room is that of the stored plan, since the ranks that ask are holding the memory now.
+    """
+    config, files = folder.config(), ModelFiles.load(folder.base_file)
+    old, settings = Plan.load(folder.plan_file), Settings.load(folder.settings_file)
+    machine = Machine(
+        old.device_name, settings.num_processes, old.capacity_bytes, cards=len(read_gpus()), ram=old.host_capacity_bytes
+    )
+    planner = Planner(config, files, read_model_config(config, files))
+    plan = planner.plan(all_lengths(folder.data), machine, replace(settings, precision="fp32"))
+    return plan.settings if plan.fits else None
 
 
 def basis(config: Config, machine: Machine) -> dict[str, Any]:

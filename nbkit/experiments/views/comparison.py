@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
+from nbkit.experiments.views.overlay import colour_of, overlays
 from nbkit.ui.draw.markup import block, muted, notice, text
-from nbkit.ui.draw.overlay import colour_of, overlays
 from nbkit.ui.draw.results import page, table, text_table
 from nbkit.ui.words import MISSING, counted, number, percent, plain
 

@@ -10,13 +10,13 @@ from peft.helpers import disable_input_dtype_casting
 from torch import Tensor
 
 from nbkit.planning.anatomy import Trace
-from nbkit.planning.tracing.recorder import Recorder, blank
 from nbkit.training.loading import text_decoder
 from nbkit.training.packed.attention import NotPackable, packed_attention_in
 from nbkit.training.packed.packing import Pair, pack
 from nbkit.training.packed.scorer import Scorer
 from nbkit.training.precision import DTYPES, autocast
 from nbkit.training.recomputation import set_recomputation
+from nbkit.training.tracing.recorder import Recorder, blank
 from nbkit.training.ungrouped import use_ungrouped_attention
 
 _CPU = torch.device("cpu")

@@ -2,7 +2,6 @@
 
 import importlib
 import shutil
-import time
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +11,6 @@ from nbkit.planning.settings import Settings
 from nbkit.runs import calls
 from nbkit.runs.folder import RunFolder
 from nbkit.runs.job import Job
-from nbkit.ui.status import StatusLine
-
-_INTERVAL = 0.1
 
 
 def saved_result(folder: RunFolder) -> Path:
@@ -65,18 +61,6 @@ class Task:
     def cancel(self) -> None:
         self._job.kill()
         shutil.rmtree(self._job.folder.path, ignore_errors=True)
-
-    def wait(self, title: str) -> list[Any]:
-        """Block, with a line that says how far it has come. An interrupt ends the worker."""
-        try:
-            with StatusLine(title) as line:
-                while not self.done():
-                    line.show(self.phase)
-                    time.sleep(_INTERVAL)
-        except BaseException:
-            self.cancel()
-            raise
-        return self.values()
 
 
 def _enter(function: str, *args: Any) -> Any:

@@ -15,7 +15,7 @@ from nbkit.runs.processes import ProcessId
 if TYPE_CHECKING:
     import torch
 
-    from nbkit.workers.heartbeat import Heartbeat
+    from nbkit.training.heartbeat import Heartbeat
 
 
 class Restart(RunError):
@@ -38,7 +38,7 @@ class Reporter:
     def open(self, device: "torch.device") -> None:
         import torch
 
-        from nbkit.workers.heartbeat import Heartbeat
+        from nbkit.training.heartbeat import Heartbeat
 
         card = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
         name, uuid = (card.name, f"GPU-{card.uuid}") if card else ("cpu", None)

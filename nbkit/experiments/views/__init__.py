@@ -1,0 +1,1 @@
+"""How evaluations, comparisons and sweeps are shown, as HTML and as text."""
