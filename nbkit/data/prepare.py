@@ -98,7 +98,8 @@ def _as_the_model_sees(ids: Mapping[str, Any], chat: "Chat") -> dict[str, list[S
     return spans
 
 
-def load_split(into: Path, name: Literal["train", "eval"]) -> "datasets.Dataset | None":
+def load_split(into: Path, name: Literal["train", "eval"]) -> Any:
+    """The tokenized pairs as a `datasets.Dataset`, or None if none were held out."""
     import datasets
 
     return datasets.load_from_disk(str(into / name)) if (into / name).is_dir() else None

@@ -48,7 +48,7 @@ def _build_trainer(session: Session, model: Any) -> Any:
     if settings.precision == "fp16" and collectives.device().type == "cpu":
         raise ConfigError('The trl engine scales fp16 losses only on a GPU. On a CPU, set `precision="fp32"`.')
     per_device, accumulation = _batch_split(session)
-    splits: list[Any] = [load_split(folder.data, name) for name in ("train", "eval")]
+    splits = [load_split(folder.data, name) for name in ("train", "eval")]
     data, held_out = (split and trl_dataset(split, config.method, per_device, config.seed) for split in splits)
     trainer_class, arguments_class = _TRAINERS[config.method]
     known = {field.name for field in dataclasses.fields(arguments_class)}

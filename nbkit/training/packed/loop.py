@@ -39,7 +39,7 @@ def train(session: Session, model: Any, shards: Weights | None = None) -> None:
 class Loop:
     def __init__(self, session: Session, model: Any, shards: Weights | None = None) -> None:
         self.session, self.config, self.model = session, session.config, model
-        self.data: Any = load_split(session.folder.data, "train")
+        self.data = load_split(session.folder.data, "train")
         self.held_out = load_split(session.folder.data, "eval")
         self.steps = total_steps(self.config, len(self.data))
         self.arguments = build_arguments(TrainingArguments, self.config, session.folder, self.steps)
