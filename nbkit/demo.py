@@ -4,12 +4,10 @@ import tempfile
 from pathlib import Path
 
 from nbkit.api import train
+from nbkit.config import Config
+from nbkit.defaults import TRIAL_DATA, TRIAL_MODEL
 from nbkit.hardware.gpus import read_gpus
 from nbkit.run import Run
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# Model-written and model-labelled: a plain answer beats a padded or a dismissive one.
-DATA = Path(__file__).with_name("demo.jsonl")
 
 
 def demo(output_dir: str | None = None) -> Run:
@@ -18,6 +16,5 @@ def demo(output_dir: str | None = None) -> Run:
         Path("nbkit-runs").mkdir(exist_ok=True)
         output_dir = tempfile.mkdtemp(prefix="demo-", dir="nbkit-runs")
     ranks = 1 if len(read_gpus()) == 1 else 2
-    return train(
-        model=MODEL, data=DATA, method="dpo", epochs=2, eval_fraction=0.25, num_processes=ranks, output_dir=output_dir
-    )
+    config = Config(model=TRIAL_MODEL, data=TRIAL_DATA, method="dpo", epochs=2, eval_fraction=0.25)
+    return train(config, num_processes=ranks, output_dir=output_dir)

@@ -27,3 +27,8 @@ class RunError(NbkitError):
         super().__init__(message)
         self.rank = rank
         self.log = log
+
+
+def field_error(name: str, problem: str) -> ConfigError:
+    """For one wrong setting, which the form then flags. `problem` continues a sentence that starts with its name."""
+    return ConfigError(f"`{name}` {problem}", {name: problem})

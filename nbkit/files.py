@@ -1,4 +1,4 @@
-"""Writing files so that a process killed halfway leaves the old content or the new, never a part."""
+"""Finding files, and writing them so that a process killed halfway leaves the old content or the new."""
 
 import json
 import os
@@ -52,3 +52,13 @@ def cache_dir(name: str) -> Path:
     folder = Path(os.environ.get("NBKIT_CACHE") or default) / name
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def is_local(name: str) -> bool:
+    # Unlike Path's methods, these do not raise on text that cannot be a path.
+    return os.path.exists(os.path.expanduser(name))  # noqa: PTH110, PTH111
+
+
+def is_path(name: str) -> bool:
+    """Whether `name` is written as a path, and so cannot be a Hub id."""
+    return name.startswith(("/", ".", "~")) or name.count("/") > 1

@@ -12,7 +12,7 @@ from huggingface_hub import errors as hub_errors
 
 from nbkit.config import Config
 from nbkit.errors import ConfigError, RunError
-from nbkit.files import read_json, write_json
+from nbkit.files import is_local, is_path, read_json, write_json
 
 SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt", "*.tiktoken", "*.py"]
 _OTHER_FORMATS = ["onnx/*", "original/*", "runs/*", "checkpoint-*", "consolidated*"]
@@ -60,7 +60,7 @@ def locate(config: Config, earlier: ModelFiles | None = None) -> ModelFiles:
             f"{name} has no config.json. `model` takes a transformers model; GGUF files cannot be trained."
         )
     adapter = _adapter(adapter_name) if adapter_name else None
-    if _is_local(name):
+    if is_local(name):
         return ModelFiles(str(model), model, adapter)
     return ModelFiles(name, model, adapter, revision=model.name)
 
@@ -78,17 +78,13 @@ def with_weights(files: ModelFiles) -> ModelFiles:
 def whole_folder(name: str, role: str) -> Path:
     """The folder of a model or an adapter, with its weights downloaded."""
     folder = _folder(name, role)
-    if not _is_local(name):
+    if not is_local(name):
         _download_weights(name, folder.name)
     return folder
 
 
 def weight_files(folder: Path) -> list[Path]:
     return next((found for pattern in _WEIGHTS if (found := sorted(folder.glob(pattern)))), [])
-
-
-def _is_local(name: str) -> bool:
-    return Path(name).expanduser().exists()
 
 
 def is_adapter(folder: Path) -> bool:
@@ -108,7 +104,7 @@ def _folder(name: str, role: str, revision: str | None = None) -> Path:
         return path / "model" if (path / "model").is_dir() else path / "adapter"
     if path.exists():
         return path
-    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+    if is_path(name):
         raise RunError(f"There is no folder {path} for {role}. Check the path.")
     return _download(name, SMALL_FILES, revision)
 

@@ -65,7 +65,7 @@ class Run:
     @property
     def adapter_dir(self) -> Path:
         """Where the result is saved when the run finishes or stops: a PEFT adapter, or with `lora_r=0` the model."""
-        return self._job.folder.adapter if self.config.lora_r else self._job.folder.model
+        return self._job.folder.result()
 
     @property
     def pids(self) -> list[int]:

@@ -11,7 +11,7 @@ PACKAGE = Path(nbkit.__file__).parent
 
 # Each may import those before it.
 ORDER = [
-    "version", "errors", "sizes", "files", "durations", "config", "defaults", "flags", "models",
+    "version", "errors", "phrases", "sizes", "files", "durations", "config", "defaults", "flags", "models",
     "hardware", "data", "planning", "runs", "training", "workers",
     "ui", "following", "experiments", "run", "checkup", "api", "demo", "kaggle", "cli", "__init__", "__main__",
 ]  # fmt: skip

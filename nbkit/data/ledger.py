@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 
-from nbkit.data.report import Drop, counted, describe_rows
+from nbkit.data.report import Drop, describe_rows
+from nbkit.phrases import counted
 
 _ROWS_KEPT = 1000
 

@@ -103,3 +103,7 @@ def as_history(value: Any) -> list[Message]:
     if not isinstance(value, list):
         raise BadValue('is not a list of turns. Map it as "prompt" in `columns=`, or leave it out with "ignore".')
     return as_messages(value, "user")
+
+
+def written_out(turns: Turns) -> str:
+    return "\n".join(f"{turn['role']}: {turn['content']}" for turn in turns)

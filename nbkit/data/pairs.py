@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nbkit.data.reader import PairReader
-from nbkit.data.report import counted, describe_drops
+from nbkit.data.report import describe_drops
 from nbkit.errors import DataError
 from nbkit.files import cache_dir
+from nbkit.phrases import counted
 
 if TYPE_CHECKING:
     import datasets

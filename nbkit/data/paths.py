@@ -9,11 +9,7 @@ from pathlib import Path
 from nbkit.data.hub import HUB_ID
 from nbkit.data.local import SUFFIXES, suffix_of
 from nbkit.errors import DataError
-
-
-def is_local(source: str) -> bool:
-    # Unlike Path's methods, these do not raise on text that cannot be a path.
-    return os.path.exists(os.path.expanduser(source))  # noqa: PTH110, PTH111
+from nbkit.files import is_local
 
 
 def check_source(source: str) -> None:

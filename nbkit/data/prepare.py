@@ -10,7 +10,7 @@ import numpy as np
 from nbkit.config import Config
 from nbkit.data.holdout import held_out
 from nbkit.data.lengths import describe_lengths, describe_limits, length_bias
-from nbkit.data.messages import Turns
+from nbkit.data.messages import written_out
 from nbkit.data.reader import PairReader
 from nbkit.data.report import DataReport, Span, describe_drops
 from nbkit.errors import DataError
@@ -126,14 +126,10 @@ def report_without_model(
         dropped=reader.ledger.drops(),
         sample_row=first.row,
         sample={
-            side: [Span(_transcript(first.prompt) + "\n", False), Span(_transcript(answer), True)]
+            side: [Span(written_out(first.prompt) + "\n", False), Span(written_out(answer), True)]
             for side, answer in answers.items()
             if answer
         },
         warnings=reader.ledger.warnings() + length_bias(lengths),
         **describe_lengths(lengths),
     )
-
-
-def _transcript(turns: Turns) -> str:
-    return "\n".join(f"{turn['role']}: {turn['content']}" for turn in turns)

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from nbkit.errors import DataError
 from nbkit.files import read_json, write_json
+from nbkit.phrases import abridged, counted
 
 FORMAT_VERSION = 1
 
@@ -120,7 +121,8 @@ class DataReport:
         seen = "as the model sees it" if self.unit == "tokens" else "without a chat template"
         for side, spans in self.sample.items():
             lines += ["", f"Row {self.sample_row}, {side}, {seen}; the scored part is in ⟦ ⟧"]
-            lines.append("".join(f"⟦{_shortened(text)}⟧" if scored else _shortened(text) for text, scored in spans))
+            shown = ((abridged(text, _SHOWN_CHARACTERS), scored) for text, scored in spans)
+            lines.append("".join(f"⟦{text}⟧" if scored else text for text, scored in shown))
         if self.unit == "characters":
             lines += ["", "Name a model to get lengths in tokens, and what a max_length would cut."]
         return harmless("\n".join(lines))
@@ -139,10 +141,6 @@ def harmless(text: str) -> str:
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def describe_rows(rows: list[int], total: int) -> str:
     shown = rows[:6]
     return f"row{'' if total == 1 else 's'} {', '.join(map(str, shown))}{', ...' if total > len(shown) else ''}"
@@ -150,10 +148,3 @@ def describe_rows(rows: list[int], total: int) -> str:
 
 def describe_drops(drops: list[Drop]) -> str:
     return "; ".join(f"{total:,} {reason} ({describe_rows(rows, total)})" for reason, total, rows in drops)
-
-
-def _shortened(text: str) -> str:
-    if len(text) <= _SHOWN_CHARACTERS:
-        return text
-    half = _SHOWN_CHARACTERS // 2
-    return f"{text[:half]}\n[{len(text) - 2 * half:,} characters not shown]\n{text[-half:]}"

@@ -11,10 +11,11 @@ from nbkit.data import memory, names
 from nbkit.data.hub import read_hub
 from nbkit.data.ledger import Ledger
 from nbkit.data.local import files_of, read_file
-from nbkit.data.paths import check_source, is_local
+from nbkit.data.paths import check_source
 from nbkit.data.splits import choose_split, parse_split
 from nbkit.data.values import BadValue, Cells, check_limits
 from nbkit.errors import DataError
+from nbkit.files import is_local
 
 
 class Row(NamedTuple):

@@ -17,10 +17,10 @@ from typing import IO, Any
 
 from nbkit.data import names
 from nbkit.data.ledger import Ledger
-from nbkit.data.report import counted
 from nbkit.data.text_files import bounded_lines, open_bytes, open_text
 from nbkit.data.values import MAX_ROW_CHARACTERS, TOO_LARGE, Cells, column_key, distinct_titles
 from nbkit.errors import DataError
+from nbkit.phrases import counted
 
 _HEADER_ROWS = 50
 _EXCEL_CELL_LIMIT = 32_767

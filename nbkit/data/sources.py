@@ -10,12 +10,12 @@ from typing import Any
 from nbkit.data.ledger import Ledger
 from nbkit.data.local import SPLIT_LIST, data_files
 from nbkit.data.memory import read_memory, splits_in
-from nbkit.data.paths import check_source, is_local
+from nbkit.data.paths import check_source
 from nbkit.data.rows import read_rows
 from nbkit.errors import DataError
-from nbkit.files import staged, write_json
+from nbkit.files import is_local, staged, write_json
 
-__all__ = ["check_source", "fingerprint", "is_local", "peek_columns", "store"]
+__all__ = ["check_source", "fingerprint", "peek_columns", "store"]
 
 
 def store(source: Any, folder: Path) -> Path:

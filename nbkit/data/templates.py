@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from nbkit.config import Config
 from nbkit.data.messages import Message, message
-from nbkit.errors import ConfigError, DataError
+from nbkit.errors import DataError, field_error
 
 # Ordinary words, which a base model already knows, and its own end-of-text token.
 _PLAIN_TEMPLATE = (
@@ -98,13 +98,13 @@ def _set_special_tokens(chat: Chat, config: Config) -> None:
             if token not in tokenizer.get_vocab():
                 known = ", ".join(list(tokenizer.get_added_vocab())[:8])
                 problem = f"{token!r} is not in the vocabulary, which cannot grow. Use a token it has, such as {known}."
-                raise ConfigError(f"`{name}` {problem}", {name: problem})
+                raise field_error(name, problem)
             chat.warnings.append(f"The tokenizer's {name} is now {token}, in place of {getattr(tokenizer, name)}.")
             setattr(tokenizer, name, token)
     if tokenizer.eos_token is None:
         if not chat.stop_ids:
             problem = f"is needed, since {config.model} names no token that ends a text."
-            raise ConfigError(f"`eos_token` {problem}", {"eos_token": problem})
+            raise field_error("eos_token", problem)
         tokenizer.eos_token = tokenizer.convert_ids_to_tokens(chat.stop_ids[0])
         chat.warnings.append(f"The tokenizer has no end token, so it was given the model's, {tokenizer.eos_token}.")
     if tokenizer.pad_token is None:
@@ -121,7 +121,7 @@ def _set_template(chat: Chat, config: Config, tokenizer_dir: Path) -> None:
                 given = Path(given).expanduser().read_text(encoding="utf-8-sig")
             except (OSError, ValueError):
                 problem = f"is neither Jinja nor a file that can be read: {given!r:.80}. Check the path."
-                raise ConfigError(f"`chat_template` {problem}", {"chat_template": problem}) from None
+                raise field_error("chat_template", problem) from None
         tokenizer.chat_template = given
     elif isinstance(tokenizer.chat_template, dict):
         tokenizer.chat_template = tokenizer.chat_template.get("default")
@@ -155,7 +155,7 @@ def _probe(chat: Chat) -> None:
             break
     else:
         problem += ". Give a Jinja template that writes each message's role and content."
-        raise ConfigError(f"`chat_template` {problem}", {"chat_template": problem})
+        raise field_error("chat_template", problem)
     chat.ending = text.rpartition(ANSWER)[2]
     try:
         chat.takes_system = SYSTEM in chat.render([message("system", SYSTEM), *turns])

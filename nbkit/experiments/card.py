@@ -14,11 +14,13 @@ from nbkit.data.report import DataReport
 from nbkit.experiments.evaluation import saved_evaluation
 from nbkit.experiments.resolved import resolved_settings
 from nbkit.experiments.views.evaluation import measure_rows, verdict
+from nbkit.files import is_path
 from nbkit.hardware.secrets import redact
 from nbkit.models import ModelFiles
+from nbkit.phrases import counted
 from nbkit.runs.folder import RunFolder
 from nbkit.runs.job import Job
-from nbkit.ui.words import METHOD_NAMES, counted, number, percent, printable
+from nbkit.ui.words import METHOD_NAMES, number, percent, printable
 from nbkit.version import VERSION
 
 _SAID_ELSEWHERE = ("model", "adapter", "data", "method", "chat_template", "trainer_args")
@@ -57,11 +59,7 @@ def public_name(name: str) -> str:
     """A Hub id as it is, and of a path only its last part."""
     if cached := _CACHED_REPO.search(name):
         return f"{cached[1]}/{cached[2]}"
-    return PurePath(name).name if _is_path(name) else name
-
-
-def _is_path(name: str) -> bool:
-    return name.startswith(("/", ".", "~")) or name.count("/") > 1
+    return PurePath(name).name if is_path(name) else name
 
 
 def model_card(folder: RunFolder, name: str, format: str, base: str | None) -> str:
@@ -74,7 +72,7 @@ def model_card(folder: RunFolder, name: str, format: str, base: str | None) -> s
     }
     if "/" in base:  # the Hub refuses a card whose base is not one of its ids
         header |= {"base_model": base, "base_model_relation": "adapter" if format == "adapter" else "finetune"}
-    if not _is_path(config.data):
+    if not is_path(config.data):
         header["datasets"] = [config.data.partition(":")[0]]
     parts = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
@@ -85,7 +83,7 @@ def model_card(folder: RunFolder, name: str, format: str, base: str | None) -> s
         "## Results",
         *_results(folder),
         "## Data",
-        _data(config, DataReport.load(folder.data / "report.json")),
+        _data(config, DataReport.load(folder.report_file)),
         "## Settings",
         _table(("Setting", "Value"), _settings(folder, config)),
     ]
@@ -124,7 +122,7 @@ def _results(folder: RunFolder) -> list[str]:
 
 
 def _data(config: Config, report: DataReport) -> str:
-    source = public_name(config.data) if _is_path(config.data) else config.data
+    source = public_name(config.data) if is_path(config.data) else config.data
     rows = [
         ("Source", f"{source} ({report.layout})"),
         ("To train on", counted(report.train_count, "pair" if report.paired else "example")),

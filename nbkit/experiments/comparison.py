@@ -1,6 +1,5 @@
 """`nbkit.compare()`: several runs' curves on the same axes, and the settings that differ beside what they led to."""
 
-import contextlib
 import json
 import os
 from collections.abc import Iterable, Sequence
@@ -67,8 +66,8 @@ def read_entry(job: Job, series: Series | None = None, status: str | None = None
 def _warnings(job: Job) -> list[str]:
     """A sweep's runs show no panel, which is where these would be."""
     texts = [note.text for note in job.progress.notes if note.level == "warning"]
-    with contextlib.suppress(OSError):  # until the data is prepared
-        report = DataReport.load(job.folder.data / "report.json")
+    if job.folder.report_file.exists():  # not until the data is prepared
+        report = DataReport.load(job.folder.report_file)
         texts += [f"Dropped {describe_drops(report.dropped)}."] * bool(report.dropped) + report.warnings
     return list(dict.fromkeys(text.replace(str(job.folder.path), "the run's folder") for text in texts))
 

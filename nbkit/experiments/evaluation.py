@@ -125,9 +125,8 @@ def _on_given(folder: RunFolder, fields: dict[str, Any]) -> Evaluation:
 
 def _score(folder: RunFolder, given: dict[str, Any] | None) -> tuple[list[Record], list[str]]:
     shares = wait_for(Task("scoring.score", folder, given, items=_MOST_RANKS), "Evaluating").values()
-    return sorted((record for share in shares for record in share["records"]), key=lambda r: r["row"]), shares[0][
-        "notes"
-    ]
+    records = [record for share in shares for record in share["records"]]
+    return sorted(records, key=lambda record: record["row"]), shares[0]["notes"]
 
 
 def score(record: Record, side: str, answer: str) -> float:

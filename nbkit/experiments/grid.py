@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nbkit.config import Config, as_config
-from nbkit.errors import ConfigError
+from nbkit.errors import ConfigError, field_error
 from nbkit.runs.starting import FREE_FIELDS
 
 _PLAIN_VALUE = re.compile(r"[\w.+-]{1,24}")
@@ -25,7 +25,7 @@ def grid(config: Any, fields: Mapping[str, Any]) -> dict[str, Config]:
     for name, values in axes.items():
         if not values or name == "output_dir":
             problem = "is an empty list. Give it a value." if not values else "is the whole sweep's folder. Give one."
-            raise ConfigError(f"`{name}` {problem}", {name: problem})
+            raise field_error(name, problem)
     configs: dict[str, Config] = {}
     for places in itertools.product(*(range(len(values)) for values in axes.values())):
         one = as_config(config, **fixed, **{name: axes[name][at] for name, at in zip(axes, places, strict=True)})

@@ -17,6 +17,7 @@ from nbkit.data import local, sources
 from nbkit.data.ledger import Ledger
 from nbkit.data.rows import read_rows
 from nbkit.errors import ConfigError, DataError
+from nbkit.files import is_local, is_path
 from nbkit.hardware.secrets import hub_token
 from nbkit.kaggle.mounts import INPUTS
 
@@ -71,8 +72,7 @@ def _weights(config: Config, mount: str, offline: bool) -> tuple[Config, Members
 def _folder_to_send(name: str | None, role: str, offline: bool) -> Path | None:
     if not name or is_attached(name):
         return None
-    is_path = sources.is_local(name) or name.startswith(("/", ".", "~")) or name.count("/") > 1
-    return models.whole_folder(name, f"`{role}`") if is_path or offline else None
+    return models.whole_folder(name, f"`{role}`") if offline or is_local(name) or is_path(name) else None
 
 
 def _model_files(folder: Path) -> list[Path]:
@@ -89,7 +89,7 @@ def _data(config: Config, mount: str, offline: bool, scratch: Path, leave_out: P
         return config, {}
     if isinstance(config.data, str):
         sources.check_source(config.data)
-        if not sources.is_local(config.data):
+        if not is_local(config.data):
             if not offline:
                 return config, {}
             rows = (row.cells for row in read_rows(config.data, config.split, Ledger()))

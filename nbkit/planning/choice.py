@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
-from nbkit.errors import ConfigError
+from nbkit.errors import ConfigError, field_error
 from nbkit.planning.anatomy import Unpackable
 from nbkit.planning.engines import why_not_packed
 from nbkit.planning.memory import Case
@@ -73,15 +73,17 @@ def _engine(case: Case) -> Any:
     if not reason:
         return "packed"
     if config.engine == "packed":
-        _refuse("engine", f'is "packed", but this run cannot be packed exactly: {reason}. Use `engine="auto"`.')
+        raise field_error(
+            "engine", f'is "packed", but this run cannot be packed exactly: {reason}. Use `engine="auto"`.'
+        )
     if config.strategy in ("fsdp", "zero3"):
-        _refuse(
+        raise field_error(
             "strategy",
             f"cannot be {config.strategy} here: only the packed engine shards, and this run cannot be packed "
             f'({reason}). Use `strategy="ddp"`.',
         )
     if config.recompute == "offload":
-        _refuse("recompute", f'offloads only on the packed engine, and {reason}. Use `recompute="all"`.')
+        raise field_error("recompute", f'offloads only on the packed engine, and {reason}. Use `recompute="all"`.')
     return "trl"
 
 
@@ -94,9 +96,11 @@ def _precision(case: Case) -> Any:
 def _quantizations(case: Case) -> list[Any]:
     config, stored = case.config, case.model.stored
     if stored and not config.lora_r:
-        _refuse("lora_r", f"is 0, but the model's weights are stored in {stored}. Use LoRA, or the unquantised model.")
+        raise field_error(
+            "lora_r", f"is 0, but the model's weights are stored in {stored}. Use LoRA, or the unquantised model."
+        )
     if stored and config.quantization not in ("auto", stored):
-        _refuse(
+        raise field_error(
             "quantization",
             f'is "{config.quantization}", but the model\'s weights are stored in {stored}. Leave it at "auto", or name '
             "the unquantised model.",
@@ -139,7 +143,3 @@ def _most_budget(case: Case) -> int:
     # Evaluation fills the whole budget, so it stays within what a training step was planned for.
     step = case.data.step_tokens(case.config, case.machine.ranks)
     return min(-(-step // _BUDGET_STEP) * _BUDGET_STEP, GPU_BUDGET)
-
-
-def _refuse(name: str, problem: str) -> NoReturn:
-    raise ConfigError(f"`{name}` {problem}", {name: problem})

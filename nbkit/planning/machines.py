@@ -7,9 +7,10 @@ from pathlib import Path
 
 from huggingface_hub import constants as hub
 
-from nbkit.errors import ConfigError
+from nbkit.errors import ConfigError, field_error
 from nbkit.hardware.gpus import Gpu
 from nbkit.hardware.host import read_host
+from nbkit.phrases import counted
 from nbkit.sizes import GIB, MIB
 
 Hardware = str | tuple[int, float] | None
@@ -78,8 +79,8 @@ def sized(count: int, gib: float) -> Machine:
 
 def check_ranks(ranks: int, cards: int) -> None:
     if cards and ranks > cards:
-        problem = f"is {ranks}, but the machine has {cards} GPU{'s' * (cards > 1)}. Each process needs its own."
-        raise ConfigError(f"`num_processes` {problem}", {"num_processes": problem})
+        problem = f"is {ranks}, but the machine has {counted(cards, 'GPU')}. Each process needs its own."
+        raise field_error("num_processes", problem)
 
 
 def present(gpus: Sequence[Gpu], ranks: int, folder: Path) -> Machine:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from nbkit.errors import ConfigError
 from nbkit.files import read_json, write_json
+from nbkit.phrases import counted
 from nbkit.planning.settings import Settings
 from nbkit.sizes import format_size
 
@@ -67,7 +68,7 @@ class Plan:
     def summary(self) -> str:
         """One line."""
         ranks = self.settings.num_processes
-        where = f"{ranks} CPU rank{'s' * (ranks > 1)}" if self.device_name == "CPU" else f"{ranks} x {self.device_name}"
+        where = counted(ranks, "CPU rank") if self.device_name == "CPU" else f"{ranks} x {self.device_name}"
         use = f"{format_size(self.peak_bytes)} of {format_size(self.capacity_bytes)}{' each' * (ranks > 1)}"
         return f"{'Fits' if self.fits else 'Does not fit'} on {where}: {use}."
 

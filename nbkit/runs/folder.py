@@ -26,6 +26,7 @@ class RunFolder:
         self.stop_file = self.path / "stop"
         self.source = self.path / "source"
         self.data = self.path / "data"
+        self.report_file = self.data / "report.json"
         self.events = self.path / "events"
         self.logs = self.path / "logs"
         self.checkpoints = self.path / "checkpoints"
@@ -59,6 +60,13 @@ class RunFolder:
         config = Config.load(self.config_file).replace(output_dir=self.path)
         own_data = self.header().get("own_data")
         return config.replace(data=self.path / own_data) if own_data else config
+
+    def result(self) -> Path:
+        """Where the run's result is, or will be."""
+        return self.adapter if self.config().lora_r else self.model
+
+    def has_result(self) -> bool:
+        return self.adapter.exists() or self.model.exists()
 
     def log_file(self, rank: int | None) -> Path:
         return self.logs / ("supervisor.log" if rank is None else f"rank-{rank}.log")

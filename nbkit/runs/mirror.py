@@ -41,7 +41,7 @@ class Mirror:
     def finish(self) -> None:
         if self._thread:
             self._thread.join()
-        if checkpoints.saved(self._folder) or self._folder.adapter.exists() or self._folder.model.exists():
+        if checkpoints.saved(self._folder) or self._folder.has_result():
             self._upload()
 
     def _upload(self) -> None:

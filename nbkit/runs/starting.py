@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from nbkit.config import Config
 from nbkit.data import sources
 from nbkit.durations import parse_duration
-from nbkit.errors import ConfigError, RunError
+from nbkit.errors import ConfigError, RunError, field_error
 from nbkit.files import staged
 from nbkit.hardware import platforms
 from nbkit.hardware.gpus import Gpu
@@ -108,7 +108,7 @@ def _check_trainer_args(config: Config) -> None:
     for name, field in MANAGED_TRAINER_ARGS.items():
         if name in config.trainer_args:
             problem = f"cannot set {name}, which nbkit manages. Use `{field}`."
-            raise ConfigError(f"`trainer_args` {problem}", {"trainer_args": problem})
+            raise field_error("trainer_args", problem)
 
 
 def _with_absolute_paths(config: Config) -> Config:
@@ -147,11 +147,7 @@ def _check_usable(folder: RunFolder) -> None:
 
 
 def _has_work(folder: RunFolder) -> bool:
-    return bool(Job(folder).poll() in ("running", "finished") or checkpoints.saved(folder) or _has_result(folder))
-
-
-def _has_result(folder: RunFolder) -> bool:
-    return folder.adapter.exists() or folder.model.exists()
+    return bool(Job(folder).poll() in ("running", "finished") or checkpoints.saved(folder) or folder.has_result())
 
 
 def _check_same_run(folder: RunFolder, config: Config, fingerprint: str | None) -> None:

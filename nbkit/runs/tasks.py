@@ -20,7 +20,7 @@ def saved_result(folder: RunFolder) -> Path:
         raise RunError(f"{folder.path} is a launched function's folder, which holds no model. Use a training run.")
     if job.poll() == "running":
         raise RunError(f"The run in {folder.path} is still going. Call `run.wait()` or `run.stop()` first.")
-    result = folder.adapter if folder.config().lora_r else folder.model
+    result = folder.result()
     if not result.is_dir():
         raise RunError(f"The run in {folder.path} has {job.poll()} without saving a model. Call `run.resume()` first.")
     return result

@@ -11,8 +11,10 @@ from transformers.pytorch_utils import Conv1D
 
 from nbkit import defaults
 from nbkit.config import Config
-from nbkit.errors import ConfigError
+from nbkit.errors import ConfigError, field_error
 from nbkit.training.loading import text_decoder
+
+PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the `init_lora_weights` that leave the base as it is
 
 
 def make_trainable(model: PreTrainedModel, config: Config, adapter: Path | None) -> Any:
@@ -78,4 +80,4 @@ def _check_target(model: PreTrainedModel, target: str, linear: list[str], kinds:
         )
     else:
         problem = f"names {target}, which is not a linear layer of this model. Choose from {', '.join(kinds)}."
-    raise ConfigError(f"`target_modules` {problem}", {"target_modules": problem})
+    raise field_error("target_modules", problem)

@@ -22,15 +22,21 @@ def read_model_config(config: Config, files: ModelFiles) -> Any:
     return model_config
 
 
+def context_length(model_config: Any) -> int | None:
+    """The most tokens that the model can attend to."""
+    return getattr(model_config.get_text_config(), "max_position_embeddings", None)
+
+
 def load_base(config: Config, settings: Settings, files: ModelFiles, device: torch.device) -> PreTrainedModel:
+    return load_model(config, settings, files, weight_dtype(config, settings), {"": device})
+
+
+def load_model(config: Config, settings: Settings, files: ModelFiles, dtype: torch.dtype, device_map: Any) -> Any:
     model_config = read_model_config(config, files)
-    dtype = weight_dtype(config, settings)
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {"dtype": dtype, "device_map": device_map, "trust_remote_code": config.trust_remote_code}
     if settings.quantization != "none" and not getattr(model_config, "quantization_config", None):
         options["quantization_config"] = quantization_config(settings.quantization, dtype)
-    model = model_class(model_config).from_pretrained(
-        files.model, dtype=dtype, device_map={"": device}, trust_remote_code=config.trust_remote_code, **options
-    )
+    model = model_class(model_config).from_pretrained(files.model, **options)
     ready_for_training(model, dtype)
     return model
 
@@ -47,6 +53,12 @@ def model_class(model_config: Any) -> Any:
     if type(model_config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
     raise ConfigError(f"A {model_config.model_type} model does not generate text. Choose a causal language model.")
+
+
+def stored_quantization(model_config: dict[str, Any]) -> dict[str, Any]:
+    """How a pre-quantised checkpoint is stored; empty for an ordinary one."""
+    text = model_config.get("text_config") or {}
+    return dict(model_config.get("quantization_config") or text.get("quantization_config") or {})
 
 
 def quantization_config(quantization: str, dtype: torch.dtype) -> BitsAndBytesConfig:

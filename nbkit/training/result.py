@@ -19,7 +19,7 @@ def save_result(session: Session, model: Any, weights: dict[str, torch.Tensor] |
     folder, lora = session.folder, bool(session.config.lora_r)
     parameters = set(weights.values()) if weights else trainable(model).values() if lora else model.parameters()
     checkpoints.make_room(folder, 4 * sum(parameter.numel() for parameter in parameters))
-    with staged(folder.adapter if lora else folder.model) as draft:
+    with staged(folder.result()) as draft:
         if lora:
             model.save_pretrained(draft, state_dict=weights, selected_adapters=["default"], save_embedding_layers=False)
             (draft / "README.md").unlink(missing_ok=True)  # PEFT's is an empty form

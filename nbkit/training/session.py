@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from nbkit.errors import RunError
 from nbkit.models import ModelFiles
+from nbkit.phrases import counted
 from nbkit.planning.settings import Settings
 from nbkit.runs import checkpoints
 from nbkit.runs.checkpoints import Checkpoint
@@ -58,9 +59,9 @@ class Session:
             self.reporter.events.write("begin", step=self.first_step, total_steps=total_steps)
         device = "GPU" if collectives.device().type == "cuda" else "CPU rank"
         weights = "" if settings.quantization == "none" else f", {settings.quantization} weights"
+        doing = f"Resuming after step {self.first_step}" if self.resumed else "Training"
         self.reporter.note(
-            f"{f'Resuming after step {self.first_step}' if self.resumed else 'Training'} on {settings.num_processes} "
-            f"{device}{'s' * (settings.num_processes > 1)}: {settings.engine} engine, {settings.strategy}, "
+            f"{doing} on {counted(settings.num_processes, device)}: {settings.engine} engine, {settings.strategy}, "
             f"{settings.precision}{weights}."
         )
 
@@ -77,8 +78,8 @@ class Session:
         self._num_tokens += tokens
         self.reporter.pulse()
         if self.leader:
-            counted = {"num_tokens": self._num_tokens} if self._num_tokens else {}  # TRL's ORPO and SimPO do not count
-            row = {**metrics, "step": step, "elapsed": self._elapsed, **counted}
+            so_far = {"num_tokens": self._num_tokens} if self._num_tokens else {}  # TRL's ORPO and SimPO do not count
+            row = {**metrics, "step": step, "elapsed": self._elapsed, **so_far}
             self.reporter.events.write("step", metrics=row)
 
     def log_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:

@@ -67,6 +67,8 @@ def _confirm_packing(session: Session, model: Any, shards: Shards | None) -> Non
     found = why_not_packable(model, settings, int(sequence_lengths(session.folder.data).max()), shards)
     reason = next(filter(None, collectives.gather(found)), None)
     if not reason:
+        if getattr(model.config.get_text_config(), "router_aux_loss_coef", 0):
+            session.reporter.note("The experts' balancing loss is not added. For TRL's handling, set `engine=\"trl\"`.")
         if shards:
             shards.discard_gradients()
         return

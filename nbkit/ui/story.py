@@ -48,7 +48,7 @@ class Story:
     def __init__(self, job: Job) -> None:
         self.job = job
         self._follower = Follower(job)
-        self.report = Document(job.folder.data / "report.json", DataReport.load)
+        self.report = Document(job.folder.report_file, DataReport.load)
         self.plan = Document(job.folder.plan_file, Plan.load)
         self.series = Series()
         self._preparation = LogFile(job.folder.log_file(None), _LOG_BACKLOG)  # where downloads show their progress

@@ -1,8 +1,9 @@
 """What a run came to."""
 
 from nbkit.durations import format_duration
+from nbkit.phrases import counted
 from nbkit.ui.snapshot import Snapshot
-from nbkit.ui.words import counted, number, percent, plain, size
+from nbkit.ui.words import number, percent, plain, size
 
 _HELD_OUT = (
     ("Held-out loss", "eval_loss", number),

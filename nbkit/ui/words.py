@@ -50,7 +50,3 @@ def number(value: float | None) -> str:
 
 def percent(fraction: float | None) -> str:
     return f"{fraction:.0%}" if fraction is not None and math.isfinite(fraction) else number(fraction)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

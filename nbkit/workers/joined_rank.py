@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import socket
 import sys
 from datetime import timedelta
 
@@ -32,7 +31,7 @@ def main(orders: Orders, port_key: str) -> int:
             from nbkit.workers.preparation import prepare
 
             prepare(folder, events, orders.ranks)
-            store.set(port_key, _free_port())
+            store.set(port_key, rank.free_port())
         # Each attempt meets on a port of its own: the launcher's store still holds the last one's addresses.
         os.environ["MASTER_PORT"] = store.get(port_key).decode()
         _check_visible(ModelFiles.load(folder.base_file), number)
@@ -40,12 +39,6 @@ def main(orders: Orders, port_key: str) -> int:
         report_error(events, error)
         return 1
     return rank.run(orders)
-
-
-def _free_port() -> str:
-    with socket.socket() as probe:
-        probe.bind(("", 0))
-        return str(probe.getsockname()[1])
 
 
 def _check_visible(files: ModelFiles, number: int) -> None:

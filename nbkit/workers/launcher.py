@@ -4,7 +4,6 @@ import gc
 import importlib
 import multiprocessing
 import os
-import socket
 import sys
 
 from nbkit.runs.attempt import Orders
@@ -69,7 +68,7 @@ def _launch(orders: Orders, events: EventWriter) -> None:
     from accelerate import notebook_launcher
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    port = _free_port()
+    port = rank.free_port()
     if orders.ranks == 1:  # notebook_launcher then just calls the function, and sets none of these
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
@@ -79,12 +78,6 @@ def _launch(orders: Orders, events: EventWriter) -> None:
         for number, failure in error.failures.items():
             events.write("exit", rank=number, code=failure.exitcode)
         sys.exit(1)
-
-
-def _free_port() -> str:
-    with socket.socket() as probe:
-        probe.bind(("", 0))
-        return str(probe.getsockname()[1])
 
 
 if __name__ == "__main__":

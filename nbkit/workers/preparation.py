@@ -20,7 +20,7 @@ from nbkit.runs import checkpoints
 from nbkit.runs.events import EventWriter
 from nbkit.runs.folder import RunFolder
 from nbkit.training.lengths import all_lengths
-from nbkit.training.loading import read_model_config
+from nbkit.training.loading import context_length, read_model_config
 from nbkit.training.planner import Planner, basis
 
 
@@ -46,8 +46,7 @@ def prepare(folder: RunFolder, events: EventWriter, ranks: int) -> None:
 
 
 def tokenize(config: Config, files: ModelFiles, model_config: Any, into: Path) -> DataReport:
-    context = getattr(model_config.get_text_config(), "max_position_embeddings", None)
-    return prepare_data(config, files.tokenizer, files.model, context, into)
+    return prepare_data(config, files.tokenizer, files.model, context_length(model_config), into)
 
 
 def _this_machine(folder: RunFolder, ranks: int) -> Machine:

@@ -6,6 +6,7 @@ import mmap
 import os
 import pickle
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -61,6 +62,13 @@ def run(orders: Orders) -> int:
     finally:
         reporter.close()
     return 0
+
+
+def free_port() -> str:
+    """For the ranks to meet on."""
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        return str(probe.getsockname()[1])
 
 
 def _join(reporter: Reporter) -> None:

@@ -12,8 +12,9 @@ import pytest
 
 from nbkit.data import pairs as pairs_module
 from nbkit.data.pairs import load_pairs
-from nbkit.data.sources import check_source, fingerprint, is_local, peek_columns, store
+from nbkit.data.sources import check_source, fingerprint, peek_columns, store
 from nbkit.errors import DataError
+from nbkit.files import is_local
 from tests.data.samples import numbered, pair, prompts, refusal, row, user, write
 
 ROWS = [row("Q0"), row("Q1", "007", None), row("Q2", "é", "1.50")]

@@ -100,7 +100,7 @@ def test_a_comparison_gives_each_warning_once(tmp_path):
         run = scripted(tmp_path / name)
         run.supervisor.note(f"Colab deletes {run.folder.path}. {MARKUP}", "warning")
     run.folder.data.mkdir()
-    data_report().save(run.folder.data / "report.json")
+    data_report().save(run.folder.report_file)
     text = shown(nbkit.compare(tmp_path)._repr_html_())
     assert f"Runs 1, 2: Colab deletes the run's folder. {MARKUP}" in text
     assert "Run 2: Dropped 2 identical answers" in text

@@ -125,7 +125,7 @@ class ScriptedRun:
 
     def report(self, report):
         self.folder.data.mkdir(exist_ok=True)
-        report.save(self.folder.data / "report.json")
+        report.save(self.folder.report_file)
 
     def end(self, status="finished", **failure):
         if status != "failed" and self.step:

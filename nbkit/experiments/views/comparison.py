@@ -8,9 +8,10 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 from nbkit.experiments.views.overlay import colour_of, overlays
+from nbkit.phrases import counted
 from nbkit.ui.draw.markup import block, muted, notice, text
 from nbkit.ui.draw.results import page, table, text_table
-from nbkit.ui.words import MISSING, counted, number, percent, plain
+from nbkit.ui.words import MISSING, number, percent, plain
 
 if TYPE_CHECKING:
     from nbkit.experiments.comparison import Entry

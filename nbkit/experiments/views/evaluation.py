@@ -4,9 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from nbkit.phrases import abridged, counted
 from nbkit.ui.draw.markup import block, fold, muted, notice, text
 from nbkit.ui.draw.results import page, reply, said, table, text_table
-from nbkit.ui.words import counted, plain
+from nbkit.ui.words import plain
 
 if TYPE_CHECKING:
     from nbkit.experiments.evaluation import Evaluation
@@ -94,17 +95,10 @@ def _example(row: Mapping[str, Any]) -> str:
         return f"{row[f'base_{name}']:.3f} → {row[f'tuned_{name}']:.3f}".replace("-", "−")
 
     replies = [
-        reply(side.capitalize(), muted(moved(side)), _short(row[side]))
+        reply(side.capitalize(), muted(moved(side)), abridged(row[side], _SHOWN_CHARACTERS))
         for side in ("chosen", "rejected")
         if f"base_{side}" in row
     ]
     margin = f" · margin {moved('margin')}" if "base_margin" in row else ""
     place = block("aside", muted(f"Row {row['row']:,}{margin}"))
-    return block("exchange", place, said(_short(row["prompt"])), block("pair", *replies))
-
-
-def _short(content: str) -> str:
-    if len(content) <= _SHOWN_CHARACTERS:
-        return content
-    half = _SHOWN_CHARACTERS // 2
-    return f"{content[:half]}\n[{len(content) - 2 * half:,} characters not shown]\n{content[-half:]}"
+    return block("exchange", place, said(abridged(row["prompt"], _SHOWN_CHARACTERS)), block("pair", *replies))

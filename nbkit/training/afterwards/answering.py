@@ -14,7 +14,7 @@ from nbkit.errors import DataError
 from nbkit.files import read_json
 from nbkit.runs.folder import RunFolder
 from nbkit.training import collectives
-from nbkit.training.afterwards.sides import context_of, on_both, result_of, say, tokenizer_config
+from nbkit.training.afterwards.sides import context_of, on_both, say, tokenizer_config
 
 _BATCH = 8
 
@@ -23,7 +23,7 @@ def answer(
     folder: RunFolder, prompts: list[Turns], max_new_tokens: int, temperature: float, seed: int
 ) -> dict[int, dict[str, Any]]:
     """This rank's share of the answers, by the prompt's index."""
-    result = result_of(folder)
+    result = folder.result()
     chat = load_chat(tokenizer_config(folder.config()), result, result)
     stops = read_json(result / "generation_config.json")["eos_token_id"]
     context = context_of(folder)

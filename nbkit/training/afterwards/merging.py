@@ -15,7 +15,7 @@ from nbkit.runs.folder import RunFolder
 from nbkit.training.afterwards.sides import say, starting_files
 from nbkit.training.afterwards.tensors import ShardWriter, Weights, stored_as
 from nbkit.training.afterwards.updates import Update, plan_updates
-from nbkit.training.loading import model_class
+from nbkit.training.loading import model_class, stored_quantization
 from nbkit.training.precision import DTYPES
 
 _SAMPLE = 2**16  # values of each tensor on which rounding is measured
@@ -83,8 +83,7 @@ def _unquantised_base(folder: RunFolder, base: str | None) -> Path:
         files = models.locate(folder.config().replace(model=base, adapter=None))
         if files.adapter:
             raise ConfigError(f"`base` names an adapter ({base}). Give a whole model.")
-    stored = read_json(files.model / "config.json")
-    if stored.get("quantization_config") or (stored.get("text_config") or {}).get("quantization_config"):
+    if stored_quantization(read_json(files.model / "config.json")):
         raise ConfigError(
             f"{base or trained_on} is stored quantised, and merging into it would round the adapter away. Name the "
             'unquantised model that it was made from: `base="owner/name"`.'

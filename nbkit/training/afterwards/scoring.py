@@ -23,7 +23,7 @@ from nbkit.data.templates import QUESTION, load_chat
 from nbkit.errors import RunError
 from nbkit.runs.folder import RunFolder
 from nbkit.training import collectives
-from nbkit.training.afterwards.sides import context_of, on_both, result_of, say, tokenizer_config
+from nbkit.training.afterwards.sides import context_of, on_both, say, tokenizer_config
 from nbkit.training.ungrouped import use_ungrouped_attention
 
 _MOST_LOGITS = 2**28  # 512 MiB in fp16; a longer answer is scored in several passes
@@ -64,7 +64,7 @@ def score(folder: RunFolder, given: dict[str, Any] | None) -> dict[str, Any]:
 
 def _reader(folder: RunFolder) -> Callable[[Row], dict[str, str]]:
     """Turns a row back into text, without what the template puts around every prompt."""
-    chat = load_chat(tokenizer_config(folder.config()), result_of(folder), result_of(folder))
+    chat = load_chat(tokenizer_config(folder.config()), folder.result(), folder.result())
 
     def decode(ids: list[int]) -> str:
         return chat.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
@@ -102,7 +102,7 @@ def _log_probability(model: Any, row: Row, side: str) -> float:
 def _tokenize(folder: RunFolder, given: dict[str, Any]) -> tuple[list[Row], list[str]]:
     """With the run's template and length limit, and whatever the run's method was."""
     say("reading the data")
-    trained, result = folder.config(), result_of(folder)
+    trained, result = folder.config(), folder.result()
     config = tokenizer_config(
         trained, **given, eval_fraction=0, max_length=trained.max_length, overlong=trained.overlong
     )

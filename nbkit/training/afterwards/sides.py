@@ -3,13 +3,11 @@
 import gc
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import transformers
 from peft import PeftModel
-from transformers import AutoConfig
 
 from nbkit import models
 from nbkit.config import Config
@@ -18,7 +16,11 @@ from nbkit.models import ModelFiles
 from nbkit.planning.settings import Settings
 from nbkit.runs.folder import RunFolder
 from nbkit.training import collectives
-from nbkit.training.loading import model_class, quantization_config, ready_for_training
+from nbkit.training.loading import (
+    context_length,
+    load_model,
+    read_model_config,
+)
 from nbkit.training.precision import DTYPES
 from nbkit.training.reporter import Reporter
 
@@ -29,10 +31,6 @@ def say(phase: str) -> None:
     """What the kernel shows while it waits."""
     if Reporter.current:
         Reporter.current.phase(phase)
-
-
-def result_of(folder: RunFolder) -> Path:
-    return folder.adapter if folder.config().lora_r else folder.model
 
 
 def tokenizer_config(config: Config, **fields: Any) -> Config:
@@ -64,7 +62,7 @@ def on_both(folder: RunFolder, work: Callable[[Any, str], T]) -> tuple[T, T]:
     config, settings = folder.config(), Settings.load(folder.settings_file)
     say("loading the model")
     files = starting_files(folder)
-    model = _load(files.model, config, settings)
+    model = _load(files, config, settings)
     if files.adapter:
         model = PeftModel.from_pretrained(model, files.adapter, torch_device="cpu")
     with torch.no_grad():
@@ -73,7 +71,7 @@ def on_both(folder: RunFolder, work: Callable[[Any, str], T]) -> tuple[T, T]:
         del model
         gc.collect()
         say("loading the tuned model")
-        model = _load(folder.model, config, settings)
+        model = _load(replace(files, model=folder.model), config, settings)
     elif files.adapter:  # the same layers, so the tuned weights take the place of the starting ones
         model.load_adapter(folder.adapter, "default", torch_device="cpu")
     else:
@@ -82,23 +80,14 @@ def on_both(folder: RunFolder, work: Callable[[Any, str], T]) -> tuple[T, T]:
         return before, work(model.eval(), "tuned")
 
 
-def _load(path: Path, config: Config, settings: Settings) -> Any:
+def _load(files: ModelFiles, config: Config, settings: Settings) -> Any:
     device = collectives.device()
     dtype = DTYPES["fp32" if device.type == "cpu" and config.precision == "auto" else settings.precision]
-    model_config = AutoConfig.from_pretrained(path, trust_remote_code=config.trust_remote_code)
-    options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": config.trust_remote_code}
-    if settings.quantization != "none" and not getattr(model_config, "quantization_config", None):
-        options["quantization_config"] = quantization_config(settings.quantization, dtype)
     # A lone rank is given several cards when the model was too large for one.
     spread = device.type == "cuda" and collectives.world_size() == 1 and torch.cuda.device_count() > 1
-    model = model_class(model_config).from_pretrained(path, device_map="auto" if spread else {"": device}, **options)
-    ready_for_training(model, dtype)
-    return model
+    return load_model(config, settings, files, dtype, "auto" if spread else {"": device})
 
 
 def context_of(folder: RunFolder) -> int | None:
-    """The most tokens that the model can attend to."""
     config = folder.config()
-    path = models.locate(config, ModelFiles.load(folder.base_file)).model
-    model_config = AutoConfig.from_pretrained(path, trust_remote_code=config.trust_remote_code)
-    return getattr(model_config.get_text_config(), "max_position_embeddings", None)
+    return context_length(read_model_config(config, models.locate(config, ModelFiles.load(folder.base_file))))

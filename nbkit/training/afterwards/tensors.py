@@ -10,13 +10,12 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from nbkit.errors import RunError
-from nbkit.files import read_json, write_json
+from nbkit.files import write_json
 from nbkit.sizes import MIB
+from nbkit.training.pretrained import files_to_read
 
 SHARD_BYTES = 512 * MIB
 
-_NAMES = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
@@ -38,7 +37,7 @@ class Weights:
 
     def __init__(self, folder: Path) -> None:
         self._unpickled = functools.lru_cache(maxsize=1)(_unpickle)
-        self.entries = {name: entry for file in _files(folder) for name, entry in self._describe(file).items()}
+        self.entries = {name: entry for file in files_to_read(folder) for name, entry in self._describe(file).items()}
 
     def read(self, name: str) -> torch.Tensor:
         """A copy, from a file opened for this alone: pages of a mapped file count as memory until it is closed."""
@@ -58,19 +57,6 @@ class Weights:
                 dtype = _FLOATS.get(part.get_dtype()) or tensors.get_tensor(name).dtype
                 entries[name] = Entry(file, tuple(part.get_shape()), dtype)
         return entries
-
-
-def _files(folder: Path) -> list[Path]:
-    """Those that transformers would load. A folder may hold the same weights in other layouts too."""
-    for name in _NAMES:
-        if (folder / name).is_file():
-            return [folder / name]
-        if (index := folder / f"{name}.index.json").is_file():
-            files = [folder / shard for shard in sorted(set(read_json(index)["weight_map"].values()))]
-            if missing := [file.name for file in files if not file.is_file()]:
-                raise RunError(f"{folder} lacks {missing[0]}, which its index lists. Download the model again.")
-            return files
-    raise RunError(f"{folder} has neither model.safetensors nor pytorch_model.bin. Name a transformers model.")
 
 
 def _unpickle(file: Path) -> dict[str, torch.Tensor]:

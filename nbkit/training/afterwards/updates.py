@@ -10,12 +10,12 @@ import torch
 from peft import LoraConfig, PeftConfig
 from peft.utils.other import get_pattern_key
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
 from nbkit.errors import ConfigError
+from nbkit.training.adapters import PLAIN_STARTS
 from nbkit.training.afterwards.tensors import Weights
+from nbkit.training.pretrained import Names
 
 # Any other option of LoraConfig, today's or a later PEFT's, may change the arithmetic, and must be at its default.
 _UNDERSTOOD = {
@@ -24,7 +24,6 @@ _UNDERSTOOD = {
     "lora_bias", "lora_dropout", "modules_to_save", "peft_version", "r", "rank_pattern", "revision", "runtime_config",
     "target_modules", "task_type", "use_dora", "use_rslora",
 }  # fmt: skip
-_INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 _LORA_PART = re.compile(r"(.+)\.lora_(A\.weight|B\.weight|B\.bias|embedding_A|embedding_B|magnitude_vector)(\.weight)?")
 
 
@@ -66,7 +65,7 @@ def _checked_config(adapter: Path) -> Any:
     config, plain = PeftConfig.from_pretrained(adapter), LoraConfig()
     if config.peft_type != plain.peft_type:
         _refuse(f"it is {config.peft_type.value}, not LoRA")
-    if config.init_lora_weights not in _INITS_THAT_KEEP_THE_BASE:
+    if config.init_lora_weights not in PLAIN_STARTS:
         _refuse(f"its {config.init_lora_weights} initialisation changes the base's weights")
     for name in sorted({field.name for field in fields(plain)} - _UNDERSTOOD):
         if getattr(config, name) and getattr(config, name) != getattr(plain, name):
@@ -114,22 +113,17 @@ def _layer_updates(layer: str, parts: dict[str, str], tensors: Weights, config: 
 
 
 def _by_stored_name(updates: dict[str, list[Update]], skeleton: Any, base: Weights) -> dict[str, list[Update]]:
-    """transformers renames many checkpoints' tensors as it loads them, and an adapter knows only the new names."""
-    transforms = get_model_conversion_mapping(skeleton)
-    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
-    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
-    state = skeleton.state_dict(keep_vars=True)
+    """An adapter knows only the names that its base's tensors have once they are loaded."""
+    names = Names(skeleton)
     stored, rearranged = {}, False
     for key in base.entries:
-        name, converter = rename_source_key(key, renamings, converters, skeleton.base_model_prefix, state)
-        if name not in state and key in state:  # as the loader does, when a rule matches a name that is new already
-            name, converter = key, None
+        name, converter = names.of(key)
         rearranged |= converter is not None
         if converter is None:
             stored[name] = key
     tied = {name for pair in (getattr(skeleton, "all_tied_weights_keys", None) or {}).items() for name in pair}
     for name, steps in updates.items():
-        if name not in state:
+        if name not in names.expected:
             _mismatch(f"it has no tensor {name}")
         if name in tied:
             _refuse(f"it changes {name}, which the base ties to another tensor")

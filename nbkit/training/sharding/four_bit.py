@@ -9,8 +9,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import AutoHfQuantizer
 
 from nbkit.errors import ConfigError
-from nbkit.training.loading import quantization_config
-from nbkit.training.sharding.refusals import stored_quantization
+from nbkit.training.loading import quantization_config, stored_quantization
 from nbkit.training.sharding.stored import Stored
 
 # These are bit patterns, many of them NaN, and any cast ruins them. Frozen weights are therefore gathered without a

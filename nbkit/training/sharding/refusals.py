@@ -4,11 +4,13 @@ import importlib.util
 from typing import Any
 
 from nbkit.config import Config
-from nbkit.errors import ConfigError
+from nbkit.errors import field_error
 from nbkit.files import read_json
 from nbkit.models import ModelFiles
 from nbkit.planning.engines import why_not_packed
 from nbkit.planning.settings import Settings
+from nbkit.training.adapters import PLAIN_STARTS
+from nbkit.training.loading import stored_quantization
 
 # Optimisers that update each value from its own history alone, so that a part of a weight behaves as the whole would.
 _TORCH_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
@@ -20,13 +22,12 @@ _OPTIMIZERS = {"fsdp": _TORCH_OPTIMIZERS + _BNB_OPTIMIZERS, "zero3": _TORCH_OPTI
 
 # PEFT reads or copies the base weights to set these up, and no rank has them.
 _ADAPTER_OPTIONS = ("use_dora", "modules_to_save", "trainable_token_indices", "target_parameters", "layer_replication")
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 def check_shardable(config: Config, settings: Settings, files: ModelFiles) -> None:
     if settings.strategy != "ddp" and (reason := _why_not(config, settings, files)):
         problem = f"cannot be {settings.strategy} here: {reason}."
-        raise ConfigError(f"`strategy` {problem}", {"strategy": problem})
+        raise field_error("strategy", problem)
 
 
 def _why_not(config: Config, settings: Settings, files: ModelFiles) -> str | None:
@@ -54,15 +55,9 @@ def _why_not(config: Config, settings: Settings, files: ModelFiles) -> str | Non
     return None
 
 
-def stored_quantization(model_config: dict[str, Any]) -> dict[str, Any]:
-    """How a pre-quantised checkpoint is stored; empty for an ordinary one."""
-    text = model_config.get("text_config") or {}
-    return dict(model_config.get("quantization_config") or text.get("quantization_config") or {})
-
-
 def _needs_base_weights(adapter: dict[str, Any]) -> str | None:
     if adapter.get("peft_type") != "LORA":
         return str(adapter.get("peft_type"))
-    if (start := adapter.get("init_lora_weights", True)) not in _PLAIN_STARTS:
+    if (start := adapter.get("init_lora_weights", True)) not in PLAIN_STARTS:
         return f"{start} initialisation"
     return next((option for option in _ADAPTER_OPTIONS if adapter.get(option)), None)

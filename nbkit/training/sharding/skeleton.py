@@ -17,9 +17,8 @@ from nbkit.errors import ConfigError
 from nbkit.models import ModelFiles
 from nbkit.planning.settings import Settings
 from nbkit.training.adapters import make_trainable
-from nbkit.training.loading import model_class, read_model_config, ready_for_training, weight_dtype
+from nbkit.training.loading import model_class, read_model_config, ready_for_training, stored_quantization, weight_dtype
 from nbkit.training.sharding import four_bit
-from nbkit.training.sharding.refusals import stored_quantization
 from nbkit.training.sharding.stored import Stored, StoredWeights
 
 

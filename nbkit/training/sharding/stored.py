@@ -11,12 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.core_model_loading import dot_natural_key
 
 from nbkit.errors import ConfigError
-from nbkit.files import read_json
-from nbkit.models import weight_files
+from nbkit.training.pretrained import Names, files_to_read
 
 
 class Stored(NamedTuple):
@@ -27,7 +25,7 @@ class Stored(NamedTuple):
 
 class StoredWeights:
     def __init__(self, folder: Path, model: Any) -> None:
-        self._files = {key: path for path in _weight_files(folder) for key in _keys(path)}
+        self._files = {key: path for path in files_to_read(folder) for key in _keys(path)}
         self._model = model
         self._keys: dict[str, str] = {}  # by the model's name, for tensors that are stored as they are used
         self._converters: dict[str, Any] = {}  # for those that transformers fuses or splits, such as a layer's experts
@@ -53,26 +51,21 @@ class StoredWeights:
                 yield Stored(name, self._read(key), scales)
 
     def _match_names(self) -> None:
-        """By transformers' own table of renamings and conversions, as `from_pretrained` does."""
-        expected, prefix = self._model.state_dict(), self._model.base_model_prefix
-        transforms = get_model_conversion_mapping(self._model)
-        renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-        converters = [each for each in transforms if isinstance(each, WeightConverter)]
+        names = Names(self._model)
         for key in sorted(self._files, key=dot_natural_key):
             if ".weight." in key:
                 self._scales.setdefault(key.partition(".weight.")[0] + ".weight", []).append(key)
                 continue
-            name, pattern = rename_source_key(key, renamings, converters, prefix, expected)
-            if name not in expected and key in expected:
-                name, pattern = key, None
-            if name not in expected:
+            name, pattern = names.of(key)
+            if name not in names.expected:
                 continue
-            self._sizes[name] = math.prod(expected[name].shape)
+            self._sizes[name] = math.prod(names.expected[name].shape)
             if pattern is None:
                 self._keys[name] = key
                 continue
             if name not in self._converters:
-                self._converters[name] = copy.deepcopy(next(c for c in converters if pattern in c.source_patterns))
+                converter = next(each for each in names.converters if pattern in each.source_patterns)
+                self._converters[name] = copy.deepcopy(converter)
             self._converters[name].add_tensor(name, key, pattern, functools.partial(self._read, key))
         if self._scales.keys() - set(self._keys.values()):
             raise ConfigError(
@@ -88,16 +81,6 @@ class StoredWeights:
         with safe_open(path, framework="pt") as file:
             tensor: Tensor = file.get_tensor(key)
         return tensor
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    """A folder may hold the same weights twice. These are the ones that `from_pretrained` takes."""
-    for name in ("model.safetensors", "pytorch_model.bin"):
-        if (folder / name).is_file():
-            return [folder / name]
-        if (index := folder / f"{name}.index.json").is_file():
-            return [folder / part for part in sorted(set(read_json(index)["weight_map"].values()))]
-    return weight_files(folder)
 
 
 def _keys(path: Path) -> list[str]:

@@ -18,10 +18,9 @@ from nbkit.config import Config
 from nbkit.errors import ConfigError
 from nbkit.planning.anatomy import Anatomy, Trace, Unpackable, Weights
 from nbkit.training.adapters import lora_config, make_trainable
-from nbkit.training.loading import model_class, text_decoder
+from nbkit.training.loading import model_class, stored_quantization, text_decoder
 from nbkit.training.packed.attention import NotPackable
 from nbkit.training.packed.head import ChunkedHead
-from nbkit.training.sharding.refusals import stored_quantization
 from nbkit.training.tracing.passes import Tracer
 
 _MOST_TRACED = 8  # layers

@@ -3,10 +3,12 @@
 import textwrap
 from collections.abc import Sequence
 
+from nbkit.data.messages import written_out
+from nbkit.phrases import counted
 from nbkit.runs.asking import Answer, Generation
 from nbkit.ui.draw.markup import block, muted, text
 from nbkit.ui.draw.results import page, reply, said
-from nbkit.ui.words import counted, plain
+from nbkit.ui.words import plain
 
 
 def answers_page(generations: Sequence[Generation]) -> str:
@@ -34,9 +36,7 @@ def _sides(one: Generation) -> tuple[tuple[str, Answer], ...]:
 
 
 def _prompt(one: Generation) -> str:
-    if len(one.prompt) == 1:
-        return one.prompt[0]["content"]
-    return "\n".join(f"{turn['role']}: {turn['content']}" for turn in one.prompt)
+    return one.prompt[0]["content"] if len(one.prompt) == 1 else written_out(one.prompt)
 
 
 def _ending(answer: Answer) -> str:

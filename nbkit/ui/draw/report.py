@@ -1,8 +1,8 @@
 """The data report: what training will do to the pairs."""
 
 from nbkit.data.report import DataReport, Span, describe_rows, harmless
+from nbkit.phrases import abridged, counted
 from nbkit.ui.draw.markup import block, facts, figures, heading, muted, text
-from nbkit.ui.words import counted
 
 _SHOWN_CHARACTERS = 3000  # of each stretch of the sample
 
@@ -72,7 +72,4 @@ def _sample(data: DataReport, side: str, spans: list[Span]) -> str:
 
 def _stretch(content: str) -> str:
     """Control characters are spelled out and not removed, since the model does see them."""
-    if (left_out := len(content) - _SHOWN_CHARACTERS) > 0:
-        half = _SHOWN_CHARACTERS // 2
-        content = f"{content[:half]}\n[{left_out:,} characters not shown]\n{content[-half:]}"
-    return text(harmless(content))
+    return text(harmless(abridged(content, _SHOWN_CHARACTERS)))

@@ -1,23 +1,22 @@
 """Every field of `Config`, laid out and kept valid."""
 
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import ipywidgets
 
 from nbkit.config import Config, methods_using, section_of
+from nbkit.defaults import TRIAL_DATA, TRIAL_MODEL
 from nbkit.errors import ConfigError
+from nbkit.phrases import counted
 from nbkit.ui.draw.markup import muted, text
 from nbkit.ui.form import presets, values
 from nbkit.ui.form.columns import ColumnChooser
 from nbkit.ui.form.discovery import discover
 from nbkit.ui.form.fields import Field, picker
 from nbkit.ui.kit import Kit, Section, Widget, show
-from nbkit.ui.words import counted
 
 _FIRST = {"model": "Model", "data": "Data", "method": "Method"}
-_DEMO = Path(__file__).parents[2] / "demo.jsonl"
 _STAND_INS = {"model": "?", "data": "?"}  # so that the other fields are checked before these two are filled in
 
 
@@ -55,9 +54,9 @@ class Editor:
         models = [(path, path) for path in found.models + found.adapters]
         files = [(path, path) for path in found.data]
         return [
-            picker(kit, model, [*models, (f"{presets.TRIAL_MODEL} (small, from the Hub)", presets.TRIAL_MODEL)]),
+            picker(kit, model, [*models, (f"{TRIAL_MODEL} (small, from the Hub)", TRIAL_MODEL)]),
             model.help,
-            picker(kit, data, [*files, ("nbkit's demo pairs", str(_DEMO))]),
+            picker(kit, data, [*files, ("nbkit's demo pairs", TRIAL_DATA)]),
             data.help,
             method.control,
             method.help,
@@ -159,6 +158,6 @@ class Editor:
             return
         given = presets.values_of(change.new)
         if change.new == "Quick trial":  # one click is enough to try nbkit out
-            samples = {"model": presets.TRIAL_MODEL, "data": str(_DEMO)}
+            samples = {"model": TRIAL_MODEL, "data": TRIAL_DATA}
             given |= {name: value for name, value in samples.items() if "required" in self.problems.get(name, "")}
         self.fill(given)

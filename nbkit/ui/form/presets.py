@@ -6,8 +6,6 @@ from typing import Any
 
 from nbkit.ui.form.values import default
 
-TRIAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
 
 @dataclass(frozen=True)
 class Preset:
