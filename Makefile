@@ -39,3 +39,4 @@ test-gpu: setup
 bench: setup
 	$(if $(DATA),,$(error Name the pairs to measure on: make bench DATA=pairs.json))
 	$(BIN)/python -m benchmarks.speed "$(DATA)" $(BENCH)
+	$(BIN)/python -m benchmarks.startup

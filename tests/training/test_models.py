@@ -62,6 +62,7 @@ def runs(root, tiny_model, pairs_file):
         "hybrid": {"model": hybrid},
         "hybrid-packed": {"model": hybrid, "engine": "packed"},
         "gpt2": {"model": tiny.save_model(root / "gpt2-model", "gpt2")},
+        "experts": {"model": tiny.save_model(root / "experts-model", "mixtral", num_local_experts=4), "max_steps": 1},
         "vision": {"model": vision},
         "vision-trl": {"model": vision, "engine": "trl"},
         "4bit": {"quantization": "4bit"},
@@ -109,6 +110,11 @@ def test_the_engine_is_announced_with_its_reason(runs):
     assert "Using the trl engine: it has layers besides attention" in runs["hybrid"].notes
     assert "Using the trl engine: only TRL has the apo_zero loss" in runs["rare-loss"].notes
     assert "cannot be packed exactly" in str(runs["hybrid-packed"].error)
+
+
+def test_a_mixture_of_experts_is_told_that_its_balancing_loss_is_left_out(runs):
+    assert "balancing loss is not added" in runs["experts"].notes
+    assert "balancing loss" not in runs["first"].notes
 
 
 @pytest.mark.parametrize("name", ["first", "hybrid"])
