@@ -20,7 +20,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import nbkit
 from benchmarks.speed import OURS, draw_sample
-from nbkit.defaults import TRIAL_MODEL
+from nbkit.defaults import DEMO_MODEL
 from nbkit.runs import starting
 
 COLUMNS = ("operations", "attention calls", "value reads")
@@ -83,13 +83,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data")
     parser.add_argument("--within", type=int, default=256)
-    parser.set_defaults(model=TRIAL_MODEL, pairs=16, batch_size=8, seed=0)
+    parser.set_defaults(model=DEMO_MODEL, pairs=16, batch_size=8, seed=0)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["NBKIT_CACHE"], root = scratch, Path(scratch)
-        narrow = AutoConfig.from_pretrained(TRIAL_MODEL, hidden_size=72, head_dim=8, intermediate_size=72)
+        narrow = AutoConfig.from_pretrained(DEMO_MODEL, hidden_size=72, head_dim=8, intermediate_size=72)
         AutoModelForCausalLM.from_config(narrow).save_pretrained(root / "model")
-        AutoTokenizer.from_pretrained(TRIAL_MODEL).save_pretrained(root / "model")
+        AutoTokenizer.from_pretrained(DEMO_MODEL).save_pretrained(root / "model")
         config = nbkit.Config(model=root / "model", data=draw_sample(args, root / "sample.jsonl")[0], eval_fraction=0)
         folders = {
             method: starting.open_folder(config.replace(method=method, output_dir=root / method)).path

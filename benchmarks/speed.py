@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 import nbkit
-from nbkit.defaults import TRIAL_MODEL
+from nbkit.defaults import DEMO_MODEL
 from nbkit.runs import starting
 from nbkit.runs.spawning import count_cores
 
@@ -25,7 +25,7 @@ BEST, PRECOMPUTED, TUTORIAL = "TRL, best", "TRL, best, reference precomputed", "
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data")
-    parser.add_argument("--model", default=TRIAL_MODEL)
+    parser.add_argument("--model", default=DEMO_MODEL)
     parser.add_argument("--pairs", type=int, default=8, help="a multiple of --batch-size")
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--within", type=int, default=1024)

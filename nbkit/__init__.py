@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from nbkit.config import Config
+from nbkit.defaults import DEMO_DATA
 from nbkit.errors import ConfigError, DataError, NbkitError, RunError
 from nbkit.version import VERSION as __version__
 
@@ -30,6 +31,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "DEMO_DATA",
     "Config",
     "ConfigError",
     "DataError",

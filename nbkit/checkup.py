@@ -11,7 +11,7 @@ from typing import Literal
 
 from packaging.requirements import Requirement
 
-from nbkit.defaults import TRIAL_MODEL
+from nbkit.defaults import DEMO_MODEL
 from nbkit.errors import NbkitError
 from nbkit.hardware.gpus import read_gpus
 from nbkit.hardware.host import read_host
@@ -123,7 +123,7 @@ def _hub() -> Finding:
         "a token is set" if hub_token() or huggingface_hub.get_token() else "no token is set, so gated models are out"
     )
     try:
-        huggingface_hub.model_info(TRIAL_MODEL, timeout=10, token=False)
+        huggingface_hub.model_info(DEMO_MODEL, timeout=10, token=False)
     except Exception as error:  # the HTTP client has its own errors, and all mean the same here
         return "warn", f"Not reachable ({type(error).__name__}). Only local and cached models will work; {token}."
     return "ok", f"Reachable; {token}."

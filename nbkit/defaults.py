@@ -4,9 +4,9 @@ from pathlib import Path
 
 from nbkit.config import Config
 
-TRIAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Model-written and model-labelled: a plain answer beats a padded or a dismissive one.
-TRIAL_DATA = str(Path(__file__).with_name("demo.jsonl"))
+DEMO_DATA = str(Path(__file__).with_name("demo.jsonl"))
 
 # LoRA needs ten times or more the rate that papers give for tuning every weight.
 _LORA_RATES = {"orpo": 1e-4, "dpo": 5e-5, "simpo": 5e-5, "kto": 5e-5, "sft": 2e-4}

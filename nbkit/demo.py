@@ -5,7 +5,7 @@ from pathlib import Path
 
 from nbkit.api import train
 from nbkit.config import Config
-from nbkit.defaults import TRIAL_DATA, TRIAL_MODEL
+from nbkit.defaults import DEMO_DATA, DEMO_MODEL
 from nbkit.hardware.gpus import read_gpus
 from nbkit.run import Run
 
@@ -16,5 +16,5 @@ def demo(output_dir: str | None = None) -> Run:
         Path("nbkit-runs").mkdir(exist_ok=True)
         output_dir = tempfile.mkdtemp(prefix="demo-", dir="nbkit-runs")
     ranks = 1 if len(read_gpus()) == 1 else 2
-    config = Config(model=TRIAL_MODEL, data=TRIAL_DATA, method="dpo", epochs=2, eval_fraction=0.25)
+    config = Config(model=DEMO_MODEL, data=DEMO_DATA, method="dpo", epochs=2, eval_fraction=0.25)
     return train(config, num_processes=ranks, output_dir=output_dir)

@@ -13,7 +13,7 @@ from pathlib import Path
 from playwright.sync_api import Locator, expect
 
 import nbkit
-from nbkit.defaults import TRIAL_DATA, TRIAL_MODEL
+from nbkit.defaults import DEMO_DATA, DEMO_MODEL
 from nbkit.hardware.gpus import read_gpus
 from tests.ui.lab import ROOT, Lab, chromium
 
@@ -32,12 +32,12 @@ def main() -> None:
     ranks = len(gpus) or 2
     cell = f"""import nbkit
 nbkit.form(nbkit.Config(
-    model={TRIAL_MODEL!r}, data="demo.jsonl", num_processes={ranks}, max_steps={STEPS}, batch_size=4,
+    model={DEMO_MODEL!r}, data="demo.jsonl", num_processes={ranks}, max_steps={STEPS}, batch_size=4,
     learning_rate=5e-4, eval_fraction=0.125, trainer_args={{"eval_steps": 6}}, output_dir="run",
 ))"""
     IMAGES.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch, Lab(Path(scratch)) as lab, chromium() as browser:
-        (lab.work / "demo.jsonl").write_bytes(Path(TRIAL_DATA).read_bytes())
+        (lab.work / "demo.jsonl").write_bytes(Path(DEMO_DATA).read_bytes())
         notebook = lab.open(browser, cell, scale=2)
         card = notebook.run(0).locator(".nbk").first
         expect(card).to_contain_text("Fits on", timeout=PATIENCE)
@@ -52,7 +52,7 @@ nbkit.form(nbkit.Config(
             if (lab.work / "run").exists():
                 nbkit.Run(lab.work / "run").stop()
     hardware = f"{ranks} x {gpus[0].name}" if gpus else f"two CPU ranks of a {os.cpu_count()}-core machine with no GPU"
-    print(f"Caption: ORPO on {TRIAL_MODEL} and nbkit's demo pairs, on {hardware}.")
+    print(f"Caption: ORPO on {DEMO_MODEL} and nbkit's demo pairs, on {hardware}.")
 
 
 if __name__ == "__main__":

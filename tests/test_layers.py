@@ -13,7 +13,7 @@ PACKAGE = Path(nbkit.__file__).parent
 ORDER = [
     "version", "errors", "phrases", "sizes", "files", "durations", "config", "defaults", "flags", "models",
     "hardware", "data", "planning", "runs", "training", "workers",
-    "ui", "following", "experiments", "run", "checkup", "api", "demo", "kaggle", "cli", "__init__", "__main__",
+    "ui", "following", "experiments", "run", "checkup", "api", "demo", "kaggle", "__init__", "cli", "__main__",
 ]  # fmt: skip
 IN_THE_KERNEL = ["runs", "planning", "hardware", "ui", "experiments", "api", "cli", "kaggle"]
 

@@ -1,10 +1,12 @@
 """Carrying a launched function to the ranks, and their values back."""
 
 import linecache
+import marshal
 import pickle
 import shutil
 import sys
 import tempfile
+import types
 from collections.abc import Callable
 from typing import IO, Any
 
@@ -20,7 +22,9 @@ from nbkit.runs.spawning import claim_devices, spawn
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """GPU tensors travel as CPU ones, or loading them would take memory on the sender's card."""
+        if isinstance(value, types.CodeType):  # cloudpickle drops its file's name, and so the lines of a traceback
+            return marshal.loads, (marshal.dumps(value),)
+        # GPU tensors travel as CPU ones, or loading them would take memory on the sender's card.
         torch = sys.modules.get("torch")
         if torch and isinstance(value, torch.Tensor) and value.is_cuda:
             copy = value.detach().cpu()

@@ -43,7 +43,7 @@ def test_every_loss_in_trl_can_be_named():
 @pytest.mark.full
 def test_every_dpo_loss_trains_on_the_trl_engine(tiny_model, pairs_file, tmp_path):
     base = nbkit.Config(
-        model=tiny_model, data=pairs_file, method="dpo", engine="trl", max_steps=4, learning_rate=1e-3, max_samples=8,
+        model=tiny_model, data=pairs_file, method="dpo", engine="trl", max_steps=4, learning_rate=1e-4, max_samples=8,
         eval_fraction=0,
     )  # fmt: skip
     smoothed = ("exo_pair", "robust", "udpo")  # without smoothing, the last two are the sigmoid loss

@@ -9,7 +9,7 @@ import zipfile
 import pytest
 
 import nbkit
-from nbkit.defaults import TRIAL_MODEL
+from nbkit.defaults import DEMO_MODEL
 from nbkit.kaggle.wheel import write_wheel
 from tests.install.environments import ROOT, Environment, colab_image, copy_of_checkout, lend, requirements_of, run
 
@@ -59,7 +59,7 @@ def dependencies(tmp_path_factory):
 def hub_cache(tiny_model, tmp_path_factory):
     """A tiny model stands in for the demo's, which takes minutes."""
     cache, commit = tmp_path_factory.mktemp("hub"), "0" * 40
-    repository = cache / f"models--{TRIAL_MODEL.replace('/', '--')}"
+    repository = cache / f"models--{DEMO_MODEL.replace('/', '--')}"
     shutil.copytree(tiny_model, repository / "snapshots" / commit)
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(commit)

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from nbkit.config import Config
-from nbkit.defaults import TRIAL_MODEL
+from nbkit.defaults import DEMO_MODEL
 from nbkit.errors import ConfigError, RunError
 from nbkit.runs.job import Job
 from nbkit.ui.form import Form
@@ -133,7 +133,7 @@ def test_presets_undo_each_other_and_follow_the_fields(open_form):
     form = open_form(None)
     buttons = find(form.widget, "presets")
     buttons.value = "Quick trial"
-    assert (form.config.model, form.config.max_steps) == (TRIAL_MODEL, 10)
+    assert (form.config.model, form.config.max_steps) == (DEMO_MODEL, 10)
     enter(form, model="mine", learning_rate="1e-4")
     buttons.value = "Two T4s"
     assert (form.config.num_processes, form.config.max_steps, form.config.learning_rate) == (2, None, 1e-4)

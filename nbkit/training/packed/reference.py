@@ -24,6 +24,7 @@ class ScoreCache:
         self._own = folder / f"{uuid.uuid4().hex}.jsonl"  # a file for each writer, so that none needs a lock
         self._tails: dict[Path, Tail] = {}
         self._scores: dict[str, list[float]] = {}
+        self.refresh()
 
     def refresh(self) -> None:
         """Take in what other processes have added."""
@@ -43,7 +44,10 @@ class ScoreCache:
         return torch.tensor([self._scores[_key(pair)] for pair in pairs], dtype=torch.float64).T
 
     def add(self, pairs: Sequence[Pair], scores: torch.Tensor) -> None:
-        found = dict(zip(map(_key, pairs), scores.T.tolist(), strict=True))
+        given = zip(map(_key, pairs), scores.T.tolist(), strict=True)
+        found = {key: values for key, values in given if key not in self._scores}
+        if not found:
+            return
         self._merge(found)
         with contextlib.suppress(OSError), self._own.open("a") as file:  # the scores can always be computed again
             file.write(json.dumps(found) + "\n")

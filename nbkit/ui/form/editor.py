@@ -6,7 +6,7 @@ from typing import Any
 import ipywidgets
 
 from nbkit.config import Config, methods_using, section_of
-from nbkit.defaults import TRIAL_DATA, TRIAL_MODEL
+from nbkit.defaults import DEMO_DATA, DEMO_MODEL
 from nbkit.errors import ConfigError
 from nbkit.phrases import counted
 from nbkit.ui.draw.markup import muted, text
@@ -54,9 +54,9 @@ class Editor:
         models = [(path, path) for path in found.models + found.adapters]
         files = [(path, path) for path in found.data]
         return [
-            picker(kit, model, [*models, (f"{TRIAL_MODEL} (small, from the Hub)", TRIAL_MODEL)]),
+            picker(kit, model, [*models, (f"{DEMO_MODEL} (small, from the Hub)", DEMO_MODEL)]),
             model.help,
-            picker(kit, data, [*files, ("nbkit's demo pairs", TRIAL_DATA)]),
+            picker(kit, data, [*files, ("nbkit's demo pairs", DEMO_DATA)]),
             data.help,
             method.control,
             method.help,
@@ -158,6 +158,6 @@ class Editor:
             return
         given = presets.values_of(change.new)
         if change.new == "Quick trial":  # one click is enough to try nbkit out
-            samples = {"model": TRIAL_MODEL, "data": TRIAL_DATA}
+            samples = {"model": DEMO_MODEL, "data": DEMO_DATA}
             given |= {name: value for name, value in samples.items() if "required" in self.problems.get(name, "")}
         self.fill(given)
