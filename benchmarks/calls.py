@@ -72,7 +72,7 @@ def count(folders):
     for method, path in folders.items():
         folder = contenders.prepared(path)
         entries = {OURS: (contenders.run_nbkit, folder, False)}
-        entries |= {f"TRL, {size} a batch": (contenders.run_trl, folder, size, False) for size in (1, 8)}
+        entries |= {f"TRL, {size} a batch": (contenders.run_trl, folder, size) for size in (1, 8)}
         for name, entry in entries.items():
             counts = second_step(*entry)
             lines.append(f"| {method} | {name} | {' | '.join(f'{counts[column]:,}' for column in COLUMNS)} |")

@@ -11,6 +11,7 @@ import threading
 import time
 from dataclasses import dataclass
 
+import numpy as np
 import psutil
 import torch
 from datasets import Dataset
@@ -27,6 +28,7 @@ from nbkit.runs.events import EventWriter
 from nbkit.runs.folder import RunFolder
 from nbkit.training import collectives, worker
 from nbkit.training.adapters import make_trainable
+from nbkit.training.lengths import part_lengths
 from nbkit.training.packed.schedule import step_indices
 from nbkit.training.precision import DTYPES
 from nbkit.training.reporter import Reporter
@@ -74,10 +76,10 @@ class Meter:
             self.peak = max(self.peak, process.memory_info().rss)
 
 
-def measure(contender, *args):
+def measure(contender):
     release_memory()
     with Meter() as meter:
-        timing = contender(*args)
+        timing = contender()
     timing.peak, timing.tokens = max(collectives.gather(meter.peak)), sum(collectives.gather(meter.tokens))
     return timing
 
@@ -116,12 +118,18 @@ class Stopwatch(TrainerCallback):
         self.seconds = time.monotonic() - self.started
 
 
-def run_trl(folder, per_device, checkpointing, precompute=False):
-    """Stock TRL on nbkit's token ids. With `precompute`, the reference pass is done before the clock starts."""
+def run_trl(folder, per_device, checkpointing=False, by_length=False, precompute=False):
+    """Stock TRL on nbkit's token ids.
+
+    `by_length` sorts each step's pairs, which evens the ranks out and saves padding. With `precompute`, the reference
+    pass is done before the clock starts.
+    """
     config, precision = folder.config(), Settings.load(folder.settings_file).precision
     device = collectives.device()
     base = AutoModelForCausalLM.from_pretrained(config.model, dtype=DTYPES[precision], device_map={"": device})
     trainer_class, arguments_class = {"dpo": (DPOTrainer, DPOConfig), "orpo": (ORPOTrainer, ORPOConfig)}[config.method]
+    tokens = load_split(folder.data, "train")
+    order = step_order(config, tokens, by_length)
     with tempfile.TemporaryDirectory() as scratch:
         arguments = arguments_class(
             scratch,
@@ -147,29 +155,30 @@ def run_trl(folder, per_device, checkpointing, precompute=False):
         trainer = trainer_class(
             model=make_trainable(base, config, None),
             args=arguments,
-            train_dataset=messages(folder, scratch),
+            train_dataset=messages(config, order, scratch),
             processing_class=AutoTokenizer.from_pretrained(config.model),
             callbacks=[stopwatch],
         )
         if config.method == "orpo":  # TRL's own tokens would end in a second EOS, and the losses could not agree
-            trainer.train_dataset = trl_dataset(in_step_order(folder, load_split(folder.data, "train")), "orpo", 1, 0)
+            trainer.train_dataset = trl_dataset(tokens.select(order, keep_in_memory=True), "orpo", 1, 0)
         trainer.remove_callback(PrinterCallback)
         trainer.train()
     return Timing(stopwatch.seconds, [row["loss"] for row in trainer.state.log_history if "loss" in row])
 
 
-def in_step_order(folder, rows):
-    config = folder.config()
-    steps = range(1, len(rows) // config.batch_size + 1)
-    order = [index for step in steps for index in step_indices(step, len(rows), config.batch_size, config.seed)]
-    return rows.select(order, keep_in_memory=True)
+def step_order(config, tokens, by_length):
+    """The pairs of nbkit's steps, one step after another."""
+    steps = range(1, len(tokens) // config.batch_size + 1)
+    indices = [step_indices(step, len(tokens), config.batch_size, config.seed) for step in steps]
+    prompt, chosen, rejected = part_lengths(tokens)
+    lengths = prompt + np.maximum(chosen, rejected)
+    return [index for step in indices for index in (sorted(step, key=lengths.__getitem__) if by_length else step)]
 
 
-def messages(folder, scratch):
+def messages(config, order, scratch):
     """On disk in a folder that all ranks share, which is where TRL keeps precomputed scores."""
     path = f"{collectives.gather(scratch)[0]}/pairs"
     if collectives.rank() == 0:
-        pairs = Dataset.from_list(list(nbkit.load_pairs(folder.config().data)))
-        in_step_order(folder, pairs).save_to_disk(path)
+        Dataset.from_list(list(nbkit.load_pairs(config.data))).select(order).save_to_disk(path)
     collectives.barrier()
     return Dataset.load_from_disk(path)

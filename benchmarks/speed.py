@@ -11,6 +11,7 @@ import os
 import random
 import statistics
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import nbkit
@@ -28,16 +29,15 @@ def main():
     parser.add_argument("--model", default=DEMO_MODEL)
     parser.add_argument("--pairs", type=int, default=8, help="a multiple of --batch-size")
     parser.add_argument("--batch-size", type=int, default=8)
-    parser.add_argument("--within", type=int, default=1024)
+    parser.add_argument("--within", type=int, default=512)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--methods", nargs="+", default=["dpo", "orpo"])
     parser.add_argument("--ranks", nargs="+", type=int, default=[2, 1])
     parser.add_argument("--threads", type=int, help="for each rank; by default the cores are shared out")
-    parser.add_argument(
-        "--best", type=int, default=1, help="pairs in a batch at TRL's best; docs/speed.md has the search"
-    )
+    parser.add_argument("--best", type=int, default=1, help="pairs a batch at TRL's best, as --search finds it")
     parser.add_argument("--only-nbkit", action="store_true")
+    parser.add_argument("--search", nargs="+", type=int, help="time only TRL, with each of these many pairs a batch")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["NBKIT_CACHE"] = scratch
@@ -80,24 +80,32 @@ def draw_sample(args, path):
     return path, needed
 
 
+def line_up(folder, args):
+    from benchmarks.contenders import run_nbkit, run_trl
+
+    best = partial(run_trl, folder, by_length=True)
+    if args.search:
+        return {f"TRL, {size} a batch": partial(best, size) for size in args.search}
+    entries = {OURS: partial(run_nbkit, folder, cached=False)}
+    if args.only_nbkit:
+        return entries
+    if folder.config().method == "dpo":
+        entries[CACHED] = partial(run_nbkit, folder, cached=True)
+        entries[PRECOMPUTED] = partial(best, args.best, precompute=True)
+    return entries | {BEST: partial(best, args.best), TUTORIAL: partial(run_trl, folder, 4, checkpointing=True)}
+
+
 def race(folders, args):
     """In each rank. Every round runs every contender, so that a slow spell of the machine hits them alike."""
     from benchmarks import contenders
 
     results = {}
     for method, path in folders.items():
-        folder = contenders.prepared(path)
-        entries = {OURS: (contenders.run_nbkit, folder, False)}
-        if not args.only_nbkit:
-            if method == "dpo":
-                entries[CACHED] = (contenders.run_nbkit, folder, True)
-                entries[PRECOMPUTED] = (contenders.run_trl, folder, args.best, False, True)
-            entries[BEST] = (contenders.run_trl, folder, args.best, False)
-            entries[TUTORIAL] = (contenders.run_trl, folder, 4, True)
+        entries = line_up(contenders.prepared(path), args)
         results[method] = {name: [] for name in entries}
         for _ in range(args.rounds):
             for name, entry in entries.items():
-                results[method][name].append(timing := vars(contenders.measure(*entry)))
+                results[method][name].append(timing := vars(contenders.measure(entry)))
                 if os.environ["RANK"] == "0":
                     print(f"{method}, {name}: {timing['seconds']:.1f} s")
     return results
