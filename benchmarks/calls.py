@@ -10,6 +10,7 @@ import argparse
 import os
 import tempfile
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -19,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import nbkit
+from benchmarks import contenders
 from benchmarks.speed import OURS, draw_sample
 from nbkit.defaults import DEMO_MODEL
 from nbkit.runs import starting
@@ -57,24 +59,22 @@ class Copies(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def second_step(contender, *args):
+def second_step(contender):
     """The counts from the end of the first update to the end of the second."""
     counts, marks = Counter(), []
     with register_optimizer_step_post_hook(lambda *_: marks.append(counts.copy())), Copies(counts), Operations(counts):
-        contender(*args)
+        contender()
     return marks[1] - marks[0]
 
 
 def count(folders):
-    from benchmarks import contenders
-
     lines = [f"| method | | {' | '.join(COLUMNS)} |", "|---|---" + "|--:" * len(COLUMNS) + "|"]
     for method, path in folders.items():
         folder = contenders.prepared(path)
-        entries = {OURS: (contenders.run_nbkit, folder, False)}
-        entries |= {f"TRL, {size} a batch": (contenders.run_trl, folder, size) for size in (1, 8)}
+        entries = {OURS: partial(contenders.run_nbkit, folder, cached=False)}
+        entries |= {f"TRL, {size} a batch": partial(contenders.run_trl, folder, size, reweigh=False) for size in (1, 8)}
         for name, entry in entries.items():
-            counts = second_step(*entry)
+            counts = second_step(entry)
             lines.append(f"| {method} | {name} | {' | '.join(f'{counts[column]:,}' for column in COLUMNS)} |")
     return "\n".join(lines)
 

@@ -3,23 +3,20 @@
 The clock covers the optimiser steps and any pass that prepares for them, such as DPO's reference, but not loading.
 """
 
-import ctypes
-import gc
 import shutil
 import tempfile
-import threading
 import time
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, replace
 
 import numpy as np
-import psutil
-import torch
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
 from trl import DPOConfig, DPOTrainer
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
 import nbkit
+from benchmarks.meter import Meter
 from nbkit import defaults
 from nbkit.data.prepare import load_split
 from nbkit.files import cache_dir
@@ -40,60 +37,22 @@ from nbkit.workers.preparation import prepare
 class Timing:
     seconds: float
     losses: list
-    peak: int = 0  # the most that any rank held: GPU tensors, or on a CPU resident memory
+    peak: int = 0  # the most that any rank held: GPU tensors, or on a CPU what it took of the heap
     tokens: int = 0  # put through the decoder by passes that learn, padding included, over all ranks
 
 
-class Meter:
-    """Counts what a contender computes and holds."""
-
-    def __enter__(self):
-        gc.collect()
-        self.tokens = self.peak = 0
-        self._done = threading.Event()
-        self._hook = torch.nn.modules.module.register_module_forward_pre_hook(self._count)
-        self._thread = threading.Thread(target=self._watch)
-        if torch.cuda.is_available():
-            torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats()
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_):
-        self._done.set()
-        self._thread.join()
-        self._hook.remove()
-        if torch.cuda.is_available():
-            self.peak = torch.cuda.max_memory_allocated()
-
-    def _count(self, module, inputs):
-        if isinstance(module, torch.nn.Embedding) and module.training and torch.is_grad_enabled():
-            self.tokens += inputs[0].numel()
-
-    def _watch(self):
-        process = psutil.Process()
-        while not self._done.wait(0.1):
-            self.peak = max(self.peak, process.memory_info().rss)
-
-
 def measure(contender):
-    release_memory()
     with Meter() as meter:
         timing = contender()
     timing.peak, timing.tokens = max(collectives.gather(meter.peak)), sum(collectives.gather(meter.tokens))
     return timing
 
 
-def release_memory():
-    """Hand freed memory back to the system, so that one contender's peak is not the next one's floor."""
-    gc.collect()
-    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
-
-
 def prepared(path):
     folder = RunFolder(path)
     if collectives.rank() == 0:
         prepare(folder, EventWriter(folder, "launcher", 1), collectives.world_size())
+        replace(Settings.load(folder.settings_file), probe=False).save(folder.settings_file)  # it is off the clock
     collectives.barrier()
     return folder
 
@@ -118,11 +77,11 @@ class Stopwatch(TrainerCallback):
         self.seconds = time.monotonic() - self.started
 
 
-def run_trl(folder, per_device, checkpointing=False, by_length=False, precompute=False):
+def run_trl(folder, per_device, checkpointing=False, by_length=False, precompute=False, reweigh=True):
     """Stock TRL on nbkit's token ids.
 
     `by_length` sorts each step's pairs, which evens the ranks out and saves padding. With `precompute`, the reference
-    pass is done before the clock starts.
+    pass is done before the clock starts. `reweigh` reports ORPO's loss with nbkit's average, and changes no training.
     """
     config, precision = folder.config(), Settings.load(folder.settings_file).precision
     device = collectives.device()
@@ -162,8 +121,26 @@ def run_trl(folder, per_device, checkpointing=False, by_length=False, precompute
         if config.method == "orpo":  # TRL's own tokens would end in a second EOS, and the losses could not agree
             trainer.train_dataset = trl_dataset(tokens.select(order, keep_in_memory=True), "orpo", 1, 0)
         trainer.remove_callback(PrinterCallback)
+        likelihoods = record_likelihoods(trainer) if reweigh and config.method == "orpo" else {}
         trainer.train()
-    return Timing(stopwatch.seconds, [row["loss"] for row in trainer.state.log_history if "loss" in row])
+    losses = [row["loss"] for row in trainer.state.log_history if "loss" in row]
+    for step, own in likelihoods.items():
+        means, counts = np.array([batch for batches in collectives.gather(own) for batch in batches], dtype=float).T
+        losses[step] += np.average(means, weights=counts) - means.mean()
+    return Timing(stopwatch.seconds, losses)
+
+
+def record_likelihoods(trainer):
+    """Each micro-batch's likelihood term and its tokens, by step. TRL averages the terms, and nbkit the tokens."""
+    found, forward = defaultdict(list), trainer.concatenated_forward
+
+    def recorded(model, batch):
+        outputs, mask = forward(model, batch), batch["chosen_attention_mask"]
+        found[trainer.state.global_step].append((outputs[4].item(), (mask.sum() - len(mask)).item()))
+        return outputs
+
+    trainer.concatenated_forward = recorded
+    return found
 
 
 def step_order(config, tokens, by_length):

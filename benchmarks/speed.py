@@ -97,8 +97,9 @@ def line_up(folder, args):
 
 def race(folders, args):
     """In each rank. Every round runs every contender, so that a slow spell of the machine hits them alike."""
-    from benchmarks import contenders
+    from benchmarks import contenders, meter
 
+    meter.keep_freed_memory()
     results = {}
     for method, path in folders.items():
         entries = line_up(contenders.prepared(path), args)

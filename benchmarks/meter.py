@@ -1,0 +1,70 @@
+"""What a contender computes and holds, and a heap that treats all contenders alike."""
+
+import ctypes
+import gc
+import threading
+
+import psutil
+import torch
+
+from nbkit.sizes import GIB
+from nbkit.training import collectives
+
+_LIBC = ctypes.CDLL(None)
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_WARM_BYTES = 8 * GIB
+
+
+class _Heap(ctypes.Structure):
+    """glibc's mallinfo2."""
+
+    _fields_ = [(name, ctypes.c_size_t) for name in "arena a b c mapped d e used f g".split()]  # noqa: SIM905
+
+
+_LIBC.mallinfo2.restype = _Heap
+
+
+def keep_freed_memory():
+    """As a GPU's allocator does. Otherwise page faults take up to a third of a step, most from whoever holds most."""
+    if torch.cuda.is_available():
+        return
+    _LIBC.mallopt(_M_MMAP_MAX, 0)
+    _LIBC.mallopt(_M_TRIM_THRESHOLD, -1)
+    room = min(collectives.gather(psutil.virtual_memory().available)) * 0.8 / collectives.world_size()
+    torch.ones(int(min(room, _WARM_BYTES)), dtype=torch.uint8)
+
+
+def _heap_in_use():
+    heap = _LIBC.mallinfo2()
+    return heap.used + heap.mapped
+
+
+class Meter:
+    """`tokens` went through the decoder in passes that learn, padding included. `peak` is in bytes."""
+
+    def __enter__(self):
+        gc.collect()
+        self.tokens = self.peak = 0
+        self._done = threading.Event()
+        self._hook = torch.nn.modules.module.register_module_forward_pre_hook(self._count)
+        self._thread = threading.Thread(target=self._watch, args=[_heap_in_use()])
+        if torch.cuda.is_available():
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._done.set()
+        self._thread.join()
+        self._hook.remove()
+        if torch.cuda.is_available():
+            self.peak = torch.cuda.max_memory_allocated()
+
+    def _count(self, module, inputs):
+        if isinstance(module, torch.nn.Embedding) and module.training and torch.is_grad_enabled():
+            self.tokens += inputs[0].numel()
+
+    def _watch(self, idle):
+        while not self._done.wait(0.2):
+            self.peak = max(self.peak, _heap_in_use() - idle)
