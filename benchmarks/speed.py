@@ -99,10 +99,10 @@ def race(folders, args):
     """In each rank. Every round runs every contender, so that a slow spell of the machine hits them alike."""
     from benchmarks import contenders, meter
 
-    meter.keep_freed_memory()
+    line_ups = {method: line_up(contenders.prepared(path), args) for method, path in folders.items()}
+    meter.keep_freed_memory()  # after the plans, which go by the memory that is free
     results = {}
-    for method, path in folders.items():
-        entries = line_up(contenders.prepared(path), args)
+    for method, entries in line_ups.items():
         results[method] = {name: [] for name in entries}
         for _ in range(args.rounds):
             for name, entry in entries.items():
