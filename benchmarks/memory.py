@@ -69,22 +69,23 @@ def setting(model, length, method, **fields):
     return Setting(model, length, {"method": method, **fields})
 
 
+# The 16-bit settings are short, since a CPU without such instructions multiplies them a hundred times more slowly.
 PLAN = [
     setting("llama", 512, "orpo", batch_size=2),
     setting("llama", 2048, "dpo", recompute=2),
-    setting("llama", 4096, "orpo", recompute="all", precision="fp16", quantization="4bit"),
-    setting("llama", 4096, "dpo", precision="bf16"),
-    setting("wide llama", 256, "orpo", recompute="all", precision="fp16", quantization="4bit"),
-    setting("wide llama", 1024, "dpo", recompute="all", precision="bf16", quantization="4bit"),
-    setting("wide llama", 512, "orpo", precision="fp16"),
-    setting("qwen3", 1024, "orpo", precision="fp16"),
+    setting("llama", 4096, "orpo", recompute="all", quantization="4bit"),
+    setting("llama", 4096, "dpo"),
+    setting("llama", 128, "orpo", precision="fp16", quantization="4bit"),
+    setting("wide llama", 256, "orpo", recompute="all", quantization="4bit"),
+    setting("wide llama", 512, "dpo"),
+    setting("qwen3", 128, "orpo", precision="fp16"),
     setting("qwen3", 1024, "dpo", quantization="4bit"),
-    setting("qwen3", 4096, "dpo", recompute="all", precision="bf16"),
+    setting("qwen3", 4096, "dpo", recompute="all"),
     setting("qwen3", 256, "orpo", recompute="all", quantization="4bit", batch_size=4),
-    setting("gemma2", 512, "dpo", precision="bf16", quantization="4bit"),
-    setting("gemma2", 1024, "orpo", precision="bf16"),
-    setting("gemma2", 1024, "dpo", recompute="all", precision="bf16", quantization="4bit"),
-    setting("phi3", 1024, "orpo", recompute=1, precision="fp16", lora_dropout=0.05),
+    setting("gemma2", 128, "dpo", precision="bf16", quantization="4bit"),
+    setting("gemma2", 1024, "orpo"),
+    setting("gemma2", 1024, "dpo", recompute="all", quantization="4bit"),
+    setting("phi3", 1024, "orpo", recompute=1, lora_dropout=0.05),
     setting("phi3", 512, "dpo", recompute="all", quantization="4bit"),
 ]
 OTHERS = [
