@@ -21,6 +21,7 @@ from nbkit.runs.spawning import count_cores
 
 OURS, CACHED = "nbkit", "nbkit, reference cached"
 BEST, PRECOMPUTED, TUTORIAL = "TRL, best", "TRL, best, reference precomputed", "TRL, as in tutorials"
+RIVALS = ["best", "tutorials"]
 
 
 def main():
@@ -36,7 +37,7 @@ def main():
     parser.add_argument("--ranks", nargs="+", type=int, default=[2, 1])
     parser.add_argument("--threads", type=int, help="for each rank; by default the cores are shared out")
     parser.add_argument("--best", type=int, default=1, help="pairs a batch at TRL's best, as --search finds it")
-    parser.add_argument("--only-nbkit", action="store_true")
+    parser.add_argument("--against", nargs="*", choices=RIVALS, default=RIVALS, help="with none, nbkit runs alone")
     parser.add_argument("--search", nargs="+", type=int, help="time only TRL, with each of these many pairs a batch")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -87,12 +88,14 @@ def line_up(folder, args):
     if args.search:
         return {f"TRL, {size} a batch": partial(best, size) for size in args.search}
     entries = {OURS: partial(run_nbkit, folder, cached=False)}
-    if args.only_nbkit:
-        return entries
-    if folder.config().method == "dpo":
-        entries[CACHED] = partial(run_nbkit, folder, cached=True)
-        entries[PRECOMPUTED] = partial(best, args.best, precompute=True)
-    return entries | {BEST: partial(best, args.best), TUTORIAL: partial(run_trl, folder, 4, checkpointing=True)}
+    if "best" in args.against:
+        if folder.config().method == "dpo":
+            entries[CACHED] = partial(run_nbkit, folder, cached=True)
+            entries[PRECOMPUTED] = partial(best, args.best, precompute=True)
+        entries[BEST] = partial(best, args.best)
+    if "tutorials" in args.against:
+        entries[TUTORIAL] = partial(run_trl, folder, 4, checkpointing=True)
+    return entries
 
 
 def race(folders, args):
