@@ -10,6 +10,7 @@ from nbkit.planning.anatomy import Load
 from nbkit.planning.workload import Workload
 from nbkit.training.adapters import make_trainable, trainable
 from nbkit.training.packed.attention import packed_attention_in
+from nbkit.training.packed.fused_lora import fused_lora_in
 from nbkit.training.packed.packing import Pair, pack
 from nbkit.training.packed.scorer import Scorer
 from nbkit.training.tracing.skeleton import examine
@@ -63,6 +64,7 @@ def test_a_short_trace_gives_what_a_layer_saves_at_another_length(architecture, 
         with (
             packed_attention_in(model),
             disable_input_dtype_casting(model, active=precision != "fp32"),
+            fused_lora_in(model),
             torch.autograd.graph.saved_tensors_hooks(keep, lambda _: None),
         ):
             Scorer(model, precision)(row)

@@ -13,6 +13,7 @@ from nbkit import Config, defaults
 from nbkit.training.adapters import make_trainable, trainable
 from nbkit.training.loading import ready_for_training
 from nbkit.training.packed.attention import packed_attention_in
+from nbkit.training.packed.fused_lora import fused_lora_in
 from nbkit.training.packed.losses import Objective
 from nbkit.training.packed.packing import Pair, pack
 from nbkit.training.packed.reference import StartingWeights
@@ -63,7 +64,7 @@ def packed_step(architecture, config, pairs, recompute=0):
     move_away_from_reference(model)
     set_recomputation(model, recompute)
     metrics = dict.fromkeys(objective.metric_names, 0.0)
-    with packed_attention_in(model):
+    with packed_attention_in(model), fused_lora_in(model):
         for batch in filter(None, (pairs[:3], pairs[3:])):
             row, reference = pack(batch, objective.scores_prompts, CPU), None
             if objective.needs_reference:

@@ -11,6 +11,7 @@ from torch import Tensor
 from nbkit.errors import RunError
 from nbkit.files import cache_dir
 from nbkit.training import collectives, memory
+from nbkit.training.packed.fused_lora import fused_lora_in
 from nbkit.training.packed.losses import Objective, Totals
 from nbkit.training.packed.packing import Pair, pack
 from nbkit.training.packed.reference import ScoreCache, StartingWeights
@@ -140,7 +141,8 @@ class Passes:
         result, failure = None, None
         while result is None and failure is None:
             try:
-                result = work(self._micro_batches(shares))
+                with fused_lora_in(self.model):
+                    result = work(self._micro_batches(shares))
             except RuntimeError as error:
                 if self.weights.lockstep or not memory.is_out_of_memory(error):  # the others are stuck in a collective
                     raise

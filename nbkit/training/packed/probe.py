@@ -11,6 +11,7 @@ from nbkit.planning.settings import Settings
 from nbkit.training import collectives
 from nbkit.training.memory import is_out_of_memory
 from nbkit.training.packed.attention import NotPackable, packed_attention_in
+from nbkit.training.packed.fused_lora import fused_lora_in
 from nbkit.training.packed.packing import Pair, pack
 from nbkit.training.packed.replicas import Weights
 from nbkit.training.packed.scorer import Scorer
@@ -34,7 +35,7 @@ def why_not_packable(model: Any, settings: Settings, longest: int, shards: Weigh
         plain = scorer(None, plain=plainly) if shards else plainly()
     windows: list[int | None] = []
     try:
-        with packed_attention_in(model):
+        with packed_attention_in(model), fused_lora_in(model):
             packed, leak = _packed_scores(model, scorer, windows)
     except NotPackable as reason:
         return str(reason)

@@ -12,6 +12,7 @@ from torch import Tensor
 from nbkit.planning.anatomy import Trace
 from nbkit.training.loading import text_decoder
 from nbkit.training.packed.attention import NotPackable, packed_attention_in
+from nbkit.training.packed.fused_lora import fused_lora_in
 from nbkit.training.packed.packing import Pair, pack
 from nbkit.training.packed.scorer import Scorer
 from nbkit.training.precision import DTYPES, autocast
@@ -57,7 +58,11 @@ class Tracer:
             return "tokens", tokens
 
         calls: list[int | None] = []
-        with packed_attention_in(self._model), disable_input_dtype_casting(self._model, active=precision != "fp32"):
+        with (
+            packed_attention_in(self._model),
+            disable_input_dtype_casting(self._model, active=precision != "fp32"),
+            fused_lora_in(self._model),
+        ):
             trace = Recorder(list(self._layers), scale_of).record(lambda: scorer(row, packed_windows=calls))
         if not calls:
             raise NotPackable("its attention cannot be replaced")
