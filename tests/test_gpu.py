@@ -1,6 +1,7 @@
 """What only a card can show: `make test-gpu`. Any card is held to a T4's kernel, precision and memory."""
 
 import contextlib
+import functools
 import math
 
 import pytest
@@ -10,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import nbkit
 from tests import tiny
 from tests.ranks import train_all
+from tests.training.layouts import LAYOUTS, attending_by
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
@@ -28,6 +30,12 @@ def like_a_t4(folder, limit=T4_BYTES):
     seen["peak"] = torch.cuda.max_memory_allocated()
 
 
+@contextlib.contextmanager
+def like_a_t4_by(layout, folder):
+    with attending_by(layout), like_a_t4(folder) as seen:
+        yield seen
+
+
 def repeated(length, count):
     return [{"prompt": f"{n}" + "p" * length, "chosen": "c" * length, "rejected": "r" * length} for n in range(count)]
 
@@ -43,6 +51,7 @@ def runs(tmp_path_factory):
     fields = {
         "dpo": {},
         "fp32": {"precision": "fp32"},
+        **{layout: {} for layout in LAYOUTS},
         "orpo": {"method": "orpo"},
         "4bit": {"quantization": "4bit"},
         "8bit": {"quantization": "8bit"},
@@ -56,6 +65,7 @@ def runs(tmp_path_factory):
     }
     configs = {name: nbkit.Config(**shared | own, output_dir=root / name) for name, own in fields.items()}
     around = dict.fromkeys(configs, like_a_t4) | {"cramped": lambda folder: like_a_t4(folder, 2**29)}
+    around |= {layout: functools.partial(like_a_t4_by, layout) for layout in LAYOUTS}
     return train_all(configs, torch.cuda.device_count(), around)
 
 
@@ -66,7 +76,7 @@ def test_fp16_learns(name, runs):
     assert after < before
 
 
-@pytest.mark.parametrize("name", ["dpo", "offload"])
+@pytest.mark.parametrize("name", ["dpo", "offload", *LAYOUTS])
 def test_fp16_follows_fp32(name, runs):
     assert runs[name].losses == pytest.approx(runs["fp32"].losses, rel=0.03)
 

@@ -53,6 +53,7 @@ def test_a_short_trace_gives_what_a_layer_saves_at_another_length(architecture, 
     dtype = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}[precision]
     pair = Pair([1] * 100, [2] * 150, [3] * 50)
     row = pack([pair], True, torch.device("cpu"))
+    row.layout.blocks = None
 
     def saved_bytes(layers):
         model = make_trainable(tiny.model(architecture, num_hidden_layers=layers).to(dtype), CONFIG, None)
@@ -71,7 +72,7 @@ def test_a_short_trace_gives_what_a_layer_saves_at_another_length(architecture, 
         return sum(storage.nbytes() for pointer, storage in storages.items() if pointer not in own)
 
     kept = examine(CONFIG, tiny.model_config(architecture)).trace("packed", precision, False).kept[1]
-    load = Load(tokens=row.input_ids.numel(), slots=len(row.layout.gather))
+    load = Load(tokens=row.input_ids.numel(), slots=len(row.layout.sequences.slots))
     assert kept @ np.array(load) == pytest.approx(saved_bytes(3) - saved_bytes(2), rel=1e-6)
 
 

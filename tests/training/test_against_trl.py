@@ -20,6 +20,7 @@ from nbkit.training.packed.reference import StartingWeights
 from nbkit.training.packed.scorer import Scorer
 from nbkit.training.recomputation import set_recomputation
 from tests import tiny
+from tests.training.layouts import LAYOUTS, attending_by
 
 ARCHITECTURES = ["llama", "qwen2", "qwen3", "mistral", "starcoder2", "gemma2", "phi", "gpt2"]
 CPU = torch.device("cpu")
@@ -37,7 +38,7 @@ def sample_pairs():
         Pair(system + prompt, ids(6), ids(13)),
         Pair(system + prompt, opening + ids(3), opening + ids(1)),
         Pair(system + ids(2), ids(1), ids(21)),
-        Pair(ids(150), ids(140), ids(2)),  # longer than one block of windowed attention
+        Pair(ids(150), ids(140), ids(2)),  # longer than windowed attention takes at a time
     ]
 
 
@@ -119,7 +120,10 @@ def assert_agree(ours, theirs):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_architectures(architecture, method, tmp_path):
     config, pairs = Config(model="m", data="d", method=method), sample_pairs()
-    assert_agree(packed_step(architecture, config, pairs), trl_step(architecture, config, pairs, tmp_path))
+    expected = trl_step(architecture, config, pairs, tmp_path)
+    for layout in LAYOUTS:
+        with attending_by(layout):
+            assert_agree(packed_step(architecture, config, pairs), expected)
 
 
 @pytest.mark.parametrize(
@@ -146,9 +150,11 @@ def test_smoothed_sigmoid(tmp_path):
     assert_agree(packed_step("llama", config, pairs), trl_step("llama", config, pairs, tmp_path, loss_type=["aot"]))
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("architecture", "layers"), [("llama", 1), ("gemma2", 2), ("gpt2", 2)])
-def test_recomputation_and_small_head_chunks_change_nothing(architecture, layers, monkeypatch):
+def test_recomputation_and_small_head_chunks_change_nothing(architecture, layers, layout, monkeypatch):
     config, pairs = Config(model="m", data="d", method="orpo"), sample_pairs()
     plain = packed_step(architecture, config, pairs)
     monkeypatch.setattr("nbkit.training.packed.head.CHUNK_LOGITS", 7 * tiny.VOCABULARY)
-    assert_agree(packed_step(architecture, config, pairs, recompute=layers), plain)
+    with attending_by(layout):
+        assert_agree(packed_step(architecture, config, pairs, recompute=layers), plain)

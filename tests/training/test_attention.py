@@ -16,6 +16,7 @@ from nbkit.training.packed.probe import why_not_packable
 from nbkit.training.packed.scorer import Scorer
 from nbkit.training.ungrouped import use_ungrouped_attention
 from tests import tiny
+from tests.training.layouts import LAYOUTS, attending_by
 
 SETTINGS = Settings("packed", "ddp", "none", "fp32", 1, 2048, layers=2, recompute=0, offload=False, probe=False)
 
@@ -41,16 +42,33 @@ class KernelCalls(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def test_the_kernel_gets_fp16_ungrouped_heads_and_no_mask():
+def kernel_calls(layout):
     model = lora_model()  # fp32 weights under autocast, where queries and keys would arrive in fp32
-    with packed_attention_in(model), KernelCalls() as kernel:
-        Scorer(model, "fp16")(row_of(8))
+    with attending_by(layout), packed_attention_in(model), KernelCalls() as kernel:
+        Scorer(model, "fp16")(row_of(9))
     assert len(kernel.calls) == 2
-    for (query, key, value), options in kernel.calls:
+    return kernel.calls
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_kernel_gets_fp16_and_ungrouped_heads(layout):
+    for (query, key, value), _ in kernel_calls(layout):
         assert query.dtype == key.dtype == value.dtype == torch.float16
-        assert query.shape == key.shape == value.shape
+        assert query.shape[:2] == key.shape[:2] == value.shape[:2]
+        assert query.stride(-1) == key.stride(-1) == value.stride(-1) == 1
+
+
+def test_sequences_need_no_mask():
+    for _, options in kernel_calls("sequences"):
         assert options["is_causal"]
         assert "attn_mask" not in options
+
+
+def test_all_layers_share_a_mask_that_the_kernel_need_not_convert_or_pad():
+    first, second = (options["attn_mask"] for _, options in kernel_calls("blocks"))
+    assert first is second
+    assert first.dtype == torch.float16
+    assert [stride % 8 for stride in first.stride()] == [0, 0, 0, 1]
 
 
 @pytest.mark.parametrize("mask", [[1, 1, 1, 1], [1, 1, 1, 0]])
@@ -75,7 +93,8 @@ def test_what_is_kept_for_the_backward_pass_is_linear_and_holds_no_logits(archit
                 tensors[tensor.untyped_storage().data_ptr()] = tensor
             return tensor
 
-        with packed_attention_in(model), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        watch = torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor)
+        with attending_by("sequences"), packed_attention_in(model), watch:  # blocks are taken only if they keep less
             Scorer(model, "fp32")(row_of(length))
         assert not [t.shape for t in tensors.values() if t.shape[-1:] == (tiny.VOCABULARY,) and len(t) > length]
         return sum(tensor.untyped_storage().nbytes() for tensor in tensors.values())

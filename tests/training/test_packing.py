@@ -13,12 +13,13 @@ quick = settings(max_examples=150, deadline=None, derandomize=True)
 
 def contexts(row):
     """The tokens that each position attends to, read back from the layout."""
-    slots, found = row.layout.gather.tolist(), {}
+    sequences = row.layout.sequences
+    slots, found = sequences.slots.tolist(), {}
     starts, offset = [], 0
-    for count, length in row.layout.shapes:
+    for count, length in sequences.shapes:
         starts += [offset + length * (slot // length) for slot in range(count * length)]
         offset += count * length
-    for position, slot in enumerate(row.layout.keep.tolist()):
+    for position, slot in enumerate(sequences.keep.tolist()):
         found[position] = tuple(row.input_ids[0, slots[starts[slot] : slot + 1]].tolist())
     return found
 
@@ -46,7 +47,8 @@ def test_every_scored_token_is_predicted_from_exactly_its_own_prefix(pairs):
 
 def test_many_short_pairs_take_one_attention_call():
     pairs = [Pair([index] * (10 + index), [1] * 9, [2] * index) for index in range(3, 35)]
-    assert len(pack(pairs, False, torch.device("cpu")).layout.shapes) == 1
+    layout = pack(pairs, False, torch.device("cpu")).layout
+    assert len(layout.sequences.shapes) == len(layout.blocks.shapes) == 1
 
 
 @quick

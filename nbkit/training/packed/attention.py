@@ -1,4 +1,4 @@
-"""Attention over a packed row. It builds no mask over the row, so memory stays linear on a CPU and on a T4."""
+"""Attention over a packed row. No mask spans the row, so memory stays linear on a CPU and on a T4."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,11 +11,11 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from nbkit.training.loading import text_decoder
-from nbkit.training.packed.packing import Layout
+from nbkit.training.packed.layouts import Blocks, Layout, Sequences
 
 NAME = "nbkit_packed"
 
-_BLOCK = 256  # queries at a time, where the fused kernel cannot be used
+_QUERIES = 256  # at a time, where the fused kernel cannot be used
 _UNSUPPORTED = {"s_aux": "attention sinks", "position_bias": "a position bias", "alibi": "a position bias"}
 
 
@@ -63,22 +63,48 @@ def packed_attention(
     device = query.device.type
     # Under autocast, rotary embeddings leave queries and keys in fp32 beside fp16 values.
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
-    batches = (_batches(states.to(dtype), packed_layout, query.shape[1]) for states in (query, key, value))
+    # (positions, heads, size), as the projections left them. Indexing would cost the backward pass a copy.
+    query, key, value = (states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    plain = not softcap and (sliding_window or packed_layout.longest) >= packed_layout.longest
+    if plain and (blocks := packed_layout.cheaper_blocks(query.shape[1], key.shape[1])):
+        return _by_blocks(query, key, value, blocks, scale)[None], None
+    return _by_sequences(query, key, value, packed_layout.sequences, scale, sliding_window, softcap)[None], None
+
+
+def _by_blocks(query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, scale: float) -> Tensor:
+    # The heads that share keys become further rows of one head, so the keys need no repeating.
+    group = query.shape[1] // key.shape[1]
+    rows = query.unflatten(1, (-1, group)).transpose(1, 2).index_select(0, blocks.queries).flatten(0, 1)
+    queries = _batches(rows, [(count, blocks.size * group) for count, _ in blocks.shapes])
+    keys, values = (_batches(states.index_select(0, blocks.keys), blocks.shapes) for states in (key, value))
     outputs = [
-        _causal(q, k, v, scale, sliding_window, softcap).transpose(1, 2).flatten(0, 1)
-        for q, k, v in zip(*batches, strict=True)
+        scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale).transpose(1, 2).flatten(0, 1)
+        for q, k, v, mask in zip(queries, keys, values, blocks.masks(group, query.dtype), strict=True)
     ]
-    return torch.cat(outputs).index_select(0, packed_layout.keep)[None], None
+    return torch.cat(outputs).unflatten(0, (-1, group)).transpose(1, 2).index_select(0, blocks.keep).flatten(1, 2)
 
 
-def _batches(states: Tensor, layout: Layout, heads: int) -> list[Tensor]:
-    slots = states[0].transpose(0, 1).index_select(0, layout.gather)
-    # A T4's memory-efficient kernel refuses grouped heads, and what torch falls back to is quadratic.
-    if slots.shape[1] < heads:
-        slots = slots.repeat_interleave(heads // slots.shape[1], dim=1)
-    parts = slots.split([count * length for count, length in layout.shapes])
-    return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, layout.shapes, strict=True)]
+def _by_sequences(
+    query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, scale: float, window: int | None, cap: float | None
+) -> Tensor:
+    def batches(states: Tensor) -> list[Tensor]:
+        slots = states.index_select(0, sequences.slots)
+        # A T4's memory-efficient kernel refuses grouped heads, and what torch falls back to is quadratic.
+        if slots.shape[1] < query.shape[1]:
+            slots = slots.repeat_interleave(query.shape[1] // slots.shape[1], dim=1)
+        return _batches(slots, sequences.shapes)
+
+    outputs = [
+        _causal(q, k, v, scale, window, cap).transpose(1, 2).flatten(0, 1)
+        for q, k, v in zip(batches(query), batches(key), batches(value), strict=True)
+    ]
+    return torch.cat(outputs).index_select(0, sequences.keep)
+
+
+def _batches(slots: Tensor, shapes: list[tuple[int, int]]) -> list[Tensor]:
+    parts = slots.split([count * length for count, length in shapes])
+    return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, shapes, strict=True)]
 
 
 def _causal(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, softcap: float | None) -> Tensor:
@@ -86,16 +112,16 @@ def _causal(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, s
     window = min(window or length, length)
     if window == length and not softcap:
         return scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
-    blocks = []
-    for start in range(0, length, _BLOCK):
-        queries, keys = slice(start, start + _BLOCK), slice(max(start - window + 1, 0), start + _BLOCK)
-        # Recomputed in the backward pass, because all the blocks' scores together are quadratic.
+    outputs = []
+    for start in range(0, length, _QUERIES):
+        queries, keys = slice(start, start + _QUERIES), slice(max(start - window + 1, 0), start + _QUERIES)
+        # Recomputed in the backward pass, because all the scores together are quadratic.
         inputs = (q[:, :, queries], k[:, :, keys], v[:, :, keys], scale, window, softcap)
-        blocks.append(checkpoint(_block, *inputs, use_reentrant=False, preserve_rng_state=False))
-    return torch.cat(blocks, dim=2)
+        outputs.append(checkpoint(_latest, *inputs, use_reentrant=False, preserve_rng_state=False))
+    return torch.cat(outputs, dim=2)
 
 
-def _block(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int, softcap: float | None) -> Tensor:
+def _latest(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int, softcap: float | None) -> Tensor:
     """Attention of queries that belong to the last of the keys."""
     offset = k.shape[2] - q.shape[2]
     visible = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device)

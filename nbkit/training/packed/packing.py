@@ -13,8 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_MAX_PADDING = 0.15  # of an attention call's tokens
-_SHORT = 128  # up to this length, another call costs more than padding does
+from nbkit.training.packed.layouts import Layout, indices
 
 
 class Pair(NamedTuple):
@@ -29,15 +28,6 @@ class Pair(NamedTuple):
     @property
     def longest(self) -> int:
         return len(self.prompt) + max(len(self.chosen), len(self.rejected))
-
-
-@dataclass(frozen=True)
-class Layout:
-    """How attention sees the row: as whole sequences again, in batches of similar length, padded on the right."""
-
-    gather: Tensor  # the row position of each slot of each batch, flattened
-    shapes: list[tuple[int, int]]  # each batch's (sequences, length)
-    keep: Tensor  # for each row position, the slot that holds its output
 
 
 @dataclass(frozen=True)
@@ -64,20 +54,15 @@ def pack(pairs: Sequence[Pair], score_prompts: bool, device: torch.device) -> Pa
     targets = np.concatenate([sequences[index][start:end] for index, start, end in spans])
     lengths = np.array([end - start for _, start, end in spans])
     _, distinct, picks = np.unique((sources << 32) | targets, return_index=True, return_inverse=True)
-
-    def tensor(values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values).long().to(device, non_blocking=True)
-
-    gather, shapes, keep = _attention_batches(paths, len(tokens))
     return Pack(
-        input_ids=tensor(tokens[None]),
-        position_ids=tensor(positions[None]),
-        layout=Layout(tensor(gather), shapes, tensor(keep)),
-        sources=tensor(sources[distinct]),
-        targets=tensor(targets[distinct]),
-        picks=tensor(picks),
-        owners=tensor(np.repeat(np.arange(len(spans)), lengths)),
-        lengths=tensor(lengths.reshape(3, -1)),
+        input_ids=indices(tokens[None], device),
+        position_ids=indices(positions[None], device),
+        layout=Layout(paths, len(tokens), device),
+        sources=indices(sources[distinct], device),
+        targets=indices(targets[distinct], device),
+        picks=indices(picks, device),
+        owners=indices(np.repeat(np.arange(len(spans)), lengths), device),
+        lengths=indices(lengths.reshape(3, -1), device),
     )
 
 
@@ -96,25 +81,3 @@ def _prefix_tree(sequences: list[np.ndarray]) -> tuple[list[np.ndarray], np.ndar
         positions.append(np.arange(shared, len(ids)))
         count, previous = count + len(ids) - shared, ids
     return paths, np.concatenate(tokens), np.concatenate(positions)
-
-
-def _attention_batches(paths: list[np.ndarray], count: int) -> tuple[np.ndarray, list[tuple[int, int]], np.ndarray]:
-    batches: list[list[np.ndarray]] = []
-    covered = np.zeros(count, dtype=bool)
-    for path in sorted(paths, key=len, reverse=True):
-        if covered[path[-1]]:  # it is the start of a longer one
-            continue
-        covered[path] = True
-        length = len(batches[-1][0]) if batches else None
-        if length is None or (length > _SHORT and len(path) < (1 - _MAX_PADDING) * length):
-            batches.append([])
-        batches[-1].append(path)
-
-    slots, keep, offset = [], np.zeros(count, dtype=np.int64), 0
-    for batch in batches:
-        for path in batch:
-            # Causal attention never looks right, so what fills the padding does not matter.
-            slots.append(np.pad(path, (0, len(batch[0]) - len(path)), mode="wrap"))
-            keep[path] = offset + np.arange(len(path))
-            offset += len(batch[0])
-    return np.concatenate(slots), [(len(batch), len(batch[0])) for batch in batches], keep

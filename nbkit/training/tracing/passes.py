@@ -45,6 +45,7 @@ class Tracer:
         answer, sequence, tokens = next(self._pair_lengths())
         pair = Pair([1] * (sequence - answer + 1), [2] * answer, [3] * answer)
         row, scorer = pack([pair], False, _CPU), Scorer(self._model, precision)
+        row.layout.blocks = None  # sequences are what long pairs take, and blocks never keep more
         scorer.head.rows = answer  # two chunks, since a trained head holds one's gradient while it makes the next
 
         def scale_of(tensor: Tensor) -> tuple[str, int]:
