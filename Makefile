@@ -39,4 +39,5 @@ test-gpu: setup
 bench: setup
 	$(if $(DATA),,$(error Name the pairs to measure on: make bench DATA=pairs.json))
 	$(BIN)/python -m benchmarks.speed "$(DATA)" $(BENCH)
+	$(BIN)/python -m benchmarks.scaling "$(DATA)"
 	$(BIN)/python -m benchmarks.startup

@@ -21,7 +21,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import nbkit
 from benchmarks import contenders
-from benchmarks.speed import OURS, draw_sample
+from benchmarks.sample import draw_sample
+from benchmarks.speed import OURS
 from nbkit.defaults import DEMO_MODEL
 from nbkit.runs import starting
 

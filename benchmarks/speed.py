@@ -2,21 +2,17 @@
 
     make bench DATA=pairs.json [BENCH="--pairs 64 --rounds 5"]
 
-It uses the GPUs if there are any. The sample is seeded, and drawn from the pairs within --within tokens.
+It uses the GPUs if there are any.
 """
 
-import argparse
-import json
 import os
-import random
-import statistics
 import tempfile
 from functools import partial
 from pathlib import Path
 
 import nbkit
-from nbkit.defaults import DEMO_MODEL
-from nbkit.runs import starting
+from benchmarks.figures import rate, speed_up
+from benchmarks.sample import draw_sample, open_folders, parser_for
 from nbkit.runs.spawning import count_cores
 
 OURS, CACHED = "nbkit", "nbkit, reference cached"
@@ -25,15 +21,7 @@ RIVALS = ["best", "tutorials"]
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("data")
-    parser.add_argument("--model", default=DEMO_MODEL)
-    parser.add_argument("--pairs", type=int, default=8, help="a multiple of --batch-size")
-    parser.add_argument("--batch-size", type=int, default=8)
-    parser.add_argument("--within", type=int, default=512)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--methods", nargs="+", default=["dpo", "orpo"])
+    parser = parser_for(__doc__)
     parser.add_argument("--ranks", nargs="+", type=int, default=[2, 1])
     parser.add_argument("--threads", type=int, help="for each rank; by default the cores are shared out")
     parser.add_argument("--best", type=int, default=1, help="pairs a batch at TRL's best, as --search finds it")
@@ -45,40 +33,11 @@ def main():
         data, needed = draw_sample(args, Path(scratch) / "sample.jsonl")
         for ranks in args.ranks:
             os.environ["OMP_NUM_THREADS"] = str(args.threads or max(count_cores() // ranks, 1))
-            shared = {"model": args.model, "data": data, "batch_size": args.batch_size, "eval_fraction": 0}
-            folders = {
-                method: starting.open_folder(
-                    nbkit.Config(**shared, method=method, output_dir=Path(scratch) / f"{method}-{ranks}")
-                ).path
-                for method in args.methods
-            }
+            folders = open_folders(args, data, Path(scratch) / str(ranks))
             results = nbkit.launch(race, folders, args, num_processes=ranks)[0]
             for method, timings in results.items():
                 print(f"\n{method.upper()}, ranks: {ranks}, threads each: {os.environ['OMP_NUM_THREADS']}\n")
                 print(table(timings, args.pairs, needed), flush=True)
-
-
-def draw_sample(args, path):
-    """Write the sample, and return it with the tokens that it needs: each prompt once, and both answers."""
-    from transformers import AutoTokenizer
-
-    tokenizer, pairs = AutoTokenizer.from_pretrained(args.model), list(nbkit.load_pairs(args.data))
-    random.Random(args.seed).shuffle(pairs)
-
-    def length(messages, **options):
-        return len(tokenizer.apply_chat_template(messages, return_dict=True, **options)["input_ids"])
-
-    sample, needed = [], 0
-    for pair in pairs:
-        whole = [length(pair["prompt"] + pair[side]) for side in ("chosen", "rejected")]
-        if max(whole) <= args.within and len(sample) < args.pairs:
-            sample.append(pair)
-            needed += sum(whole) - length(pair["prompt"], add_generation_prompt=True)
-    if len(sample) < args.pairs or args.pairs % args.batch_size:
-        raise SystemExit(f"--pairs must be a multiple of --batch-size, and {len(sample)} pairs are short enough.")
-    path.write_text("".join(json.dumps(pair) + "\n" for pair in sample))
-    print(f"{len(sample)} pairs of {Path(args.data).name}, {needed:,} tokens", flush=True)
-    return path, needed
 
 
 def line_up(folder, args):
@@ -116,20 +75,15 @@ def race(folders, args):
 
 
 def table(timings, pairs, needed):
-    def seconds(name):
-        return statistics.median(timing["seconds"] for timing in timings[name])
-
-    lines = [
-        "| | pairs/s (range) | against TRL's best | against tutorials | peak | tokens computed / needed | losses |"
-    ]
+    seconds = {name: [timing["seconds"] for timing in rounds] for name, rounds in timings.items()}
+    lines = ["| | pairs/s | against TRL's best | against tutorials | peak | tokens computed / needed | losses |"]
     lines.append("|---" * 7 + "|")
     for name, rounds in timings.items():
-        rates = [pairs / timing["seconds"] for timing in rounds]
-        ratios = [f"{seconds(other) / seconds(name):.2f}" if other in timings else "" for other in (BEST, TUTORIAL)]
+        rivals = [seconds.get(other) if other != name else None for other in (BEST, TUTORIAL)]
         cells = [
             name,
-            f"{pairs / seconds(name):.3f} ({min(rates):.3f} to {max(rates):.3f})",
-            *ratios,
+            rate(pairs, seconds[name]),
+            *(speed_up(seconds[name], rival) if rival else "" for rival in rivals),
             f"{max(timing['peak'] for timing in rounds) / 2**30:.1f} GiB",
             f"{rounds[0]['tokens'] / needed:.2f}",
             ", ".join(f"{loss:.4f}" for loss in rounds[0]["losses"][:1] + rounds[0]["losses"][1:][-1:]),
