@@ -96,3 +96,10 @@ def test_blocks_are_for_short_pairs(lengths, heads, by_blocks):
 
 def test_a_long_pair_does_not_even_list_its_blocks():
     assert pack(pairs_of([(20_000, 5_000, 5_000)]), True, CPU).layout.blocks is None
+
+
+def test_blocks_that_are_not_taken_leave_nothing_quadratic_on_the_device():
+    row = pack(pairs_of([(2000, 1000, 1000)]), True, CPU)
+    attend(row, *states(row, 2, 2))
+    sizes = [value.numel() for value in vars(row.layout.blocks).values() if isinstance(value, torch.Tensor)]
+    assert max(sizes) < 1.1 * row.input_ids.numel()

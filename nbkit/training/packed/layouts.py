@@ -5,6 +5,7 @@ prefix again for each sequence. `Blocks` attends from each position once, and ne
 afford.
 """
 
+import functools
 import itertools
 import math
 
@@ -60,20 +61,24 @@ class Blocks:
         lengths = [math.ceil(len(seen[block]) / _ALIGNMENT) * _ALIGNMENT for block in order]
         self.shapes = _few_lengths(lengths, calls)  # each batch's (blocks, keys)
         padded = zip(order, _padded_lengths(self.shapes), strict=True)
-        keys = np.concatenate([np.append(seen[block], [-1] * (length - len(seen[block]))) for block, length in padded])
-        self.keys = indices(keys.clip(min=0), device)
+        keys = np.concatenate([np.pad(seen[i], (0, length - len(seen[i])), constant_values=-1) for i, length in padded])
         self.queries = indices((starts[order, None] + np.arange(self.size)).ravel().clip(max=positions - 1), device)
         self.keep = indices((self.size * order.argsort()[:, None] + np.arange(self.size)).ravel()[:positions], device)
-        self.scores = self.size * len(keys)
-        self._ends = indices(ends[keys.astype(np.int64)], device)
+        self.key_count, self.scores = len(keys), self.size * len(keys)
+        self._keys, self._ends = keys, ends[keys]  # these grow faster than the row, and stay on the host unless used
         self._masks: dict[tuple[int, torch.dtype], list[Tensor]] = {}
+
+    @functools.cached_property
+    def keys(self) -> Tensor:
+        return indices(self._keys.clip(min=0), self.queries.device)
 
     def masks(self, group: int, dtype: torch.dtype) -> list[Tensor]:
         """What to add to each batch's scores, with `group` rows for each position. All layers share them."""
         if (group, dtype) not in self._masks:
             sizes = [count * length for count, length in self.shapes]
             queries = self.queries.split([count * self.size for count, _ in self.shapes])
-            batches = zip(queries, self.keys.split(sizes), self._ends.split(sizes), strict=True)
+            ends = indices(self._ends, self.queries.device)
+            batches = zip(queries, self.keys.split(sizes), ends.split(sizes), strict=True)
             self._masks[group, dtype] = [self._mask(*batch, group, dtype) for batch in batches]
         return self._masks[group, dtype]
 
@@ -99,7 +104,7 @@ class Layout:
         if blocks is None or blocks.scores >= sequences.scores or blocks.scores * heads // key_heads > _MOST_MASKED:
             return None
         # Queries and outputs, and keys and values. Sequences hold all four for every head.
-        kept = heads * len(blocks.queries) + key_heads * len(blocks.keys)
+        kept = heads * len(blocks.queries) + key_heads * blocks.key_count
         return blocks if kept <= 2 * heads * len(sequences.slots) else None
 
 
