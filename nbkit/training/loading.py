@@ -75,9 +75,16 @@ def ready_for_training(model: PreTrainedModel, dtype: torch.dtype) -> None:
             module.p = 0.0  # it would make the policy differ from its reference at the start
         if hasattr(module, "compute_dtype"):  # a 4-bit layer
             _reset_4bit(module, dtype)
+        if type(module).__name__ == "Linear8bitLt" and dtype == torch.float16:
+            module.register_forward_pre_hook(_own_input_on_a_cpu)
     for parameter in model.parameters():  # a pre-quantised checkpoint keeps its own dtype, whatever was asked for
         if parameter.dtype in (torch.float16, torch.bfloat16) and not hasattr(parameter, "quant_state"):
             parameter.data = parameter.data.to(dtype)
+
+
+def _own_input_on_a_cpu(layer: torch.nn.Module, inputs: tuple[torch.Tensor]) -> tuple[torch.Tensor]:
+    """In evaluation there, bitsandbytes changes an fp16 input and restores it, which breaks the probe's backward."""
+    return (inputs[0].clone(),) if inputs[0].is_cpu and not layer.training else inputs
 
 
 def _reset_4bit(layer: Any, dtype: torch.dtype) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from nbkit import Config
 from nbkit.planning.settings import Settings
@@ -113,6 +114,15 @@ def test_an_ordinary_batch_is_refused_inside_and_works_again_outside():
 @pytest.mark.parametrize(("precision", "dtype"), [("fp32", torch.float32), ("fp16", torch.float16)])
 def test_the_probe_accepts(architecture, precision, dtype):
     assert why_not_packable(lora_model(architecture, dtype), replace(SETTINGS, precision=precision), 1000) is None
+
+
+def test_the_probe_accepts_8bit_weights_in_fp16_with_outliers(tmp_path):
+    tiny.model(initializer_range=0.02).save_pretrained(tmp_path)
+    quantization = BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=2.0)
+    options = {"quantization_config": quantization, "device_map": "cpu", "dtype": torch.float16}
+    ready_for_training(base := AutoModelForCausalLM.from_pretrained(tmp_path, **options), torch.float16)
+    model = make_trainable(base, Config(model="m", data="d"), None)
+    assert why_not_packable(model, replace(SETTINGS, precision="fp16", quantization="8bit"), 100) is None
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("fp32", torch.float32), ("bf16", torch.bfloat16)])
