@@ -75,11 +75,19 @@ def ready_for_training(model: PreTrainedModel, dtype: torch.dtype) -> None:
             module.p = 0.0  # it would make the policy differ from its reference at the start
         if hasattr(module, "compute_dtype"):  # a 4-bit layer
             _reset_4bit(module, dtype)
-        if type(module).__name__ == "Linear8bitLt" and dtype == torch.float16:
-            module.register_forward_pre_hook(_own_input_on_a_cpu)
+        if type(module).__name__ == "Linear8bitLt":
+            module.register_forward_pre_hook(_keep_8bit_scales)
+            if dtype == torch.float16:
+                module.register_forward_pre_hook(_own_input_on_a_cpu)
     for parameter in model.parameters():  # a pre-quantised checkpoint keeps its own dtype, whatever was asked for
         if parameter.dtype in (torch.float16, torch.bfloat16) and not hasattr(parameter, "quant_state"):
             parameter.data = parameter.data.to(dtype)
+
+
+def _keep_8bit_scales(layer: Any, inputs: tuple[torch.Tensor]) -> None:
+    """On a CPU, DoRA swaps the weight for a copy without scales, which the layer would take in place of its own."""
+    if layer.weight.SCB is None:
+        layer.weight.SCB = layer.state.SCB
 
 
 def _own_input_on_a_cpu(layer: torch.nn.Module, inputs: tuple[torch.Tensor]) -> tuple[torch.Tensor]:

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import transformers
-from peft import AutoPeftModelForCausalLM
+from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from nbkit import Config, ConfigError
@@ -181,3 +181,16 @@ def test_a_prequantised_checkpoint_leaves_bf16_behind(root, runs):
     layer = model.model.layers[0].mlp.up_proj
     assert (layer.compute_dtype, layer.weight.quant_state.dtype) == (torch.float16, torch.float16)
     assert {parameter.dtype for parameter in model.parameters()} == {torch.float16, torch.uint8}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("training", [False, True])
+def test_dora_on_8bit_weights_gives_the_same_loss_on_every_pass(dtype, training, tiny_model):
+    options = {"quantization_config": BitsAndBytesConfig(load_in_8bit=True), "device_map": "cpu", "dtype": dtype}
+    ready_for_training(base := AutoModelForCausalLM.from_pretrained(tiny_model, **options), dtype)
+    model = get_peft_model(base, LoraConfig(use_dora=True, target_modules="all-linear")).train(training)
+    ids = torch.arange(10, 40)[None]
+    first, second = (model(ids, labels=ids).loss for _ in range(2))
+    second.backward()
+    assert first == second
+    assert any(parameter.grad is not None and parameter.grad.any() for parameter in model.parameters())
