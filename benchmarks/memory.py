@@ -28,6 +28,7 @@ from nbkit.runs.folder import RunFolder
 from nbkit.sizes import MIB
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+from benchmarks.allocations import measure
 from tests import tiny
 
 SHAPE = {
@@ -131,31 +132,6 @@ def write_pairs(path, length):
     ]
     path.write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     return path
-
-
-class Measured(NamedTuple):
-    peak: int
-    between_steps: int  # weights, adapters, gradients and the optimiser's state
-
-
-def measure(work, model):
-    """torch also reports the mapping of `model`'s file, which is the system's page cache and not tensor memory."""
-    import gc
-
-    from torch.profiler import ProfilerActivity, profile
-
-    gc.collect()
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        work()
-    mapped = (Path(model) / "model.safetensors").stat().st_size
-    total = peak = between_steps = 0
-    for event in sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns()):
-        if event.name() == "[memory]" and abs(event.nbytes()) != mapped:
-            total += event.nbytes()
-            peak = max(peak, total)
-        elif event.name().startswith("Optimizer.step"):
-            between_steps = total
-    return Measured(peak, between_steps)
 
 
 def train_each(folders):
