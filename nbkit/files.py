@@ -1,5 +1,6 @@
 """Finding files, and writing them so that a process killed halfway leaves the old content or the new."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -7,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+DRIVES = ("/content/drive", "/content/gdrive")  # where Colab mounts Google Drive
 
 
 def write_text(path: Path, text: str) -> None:
@@ -34,7 +37,7 @@ def staged(folder: Path) -> Iterator[Path]:
     """Yield an empty folder that takes the place of `folder` once the block has ended without an error."""
     draft, old = (folder.with_name(f".{folder.name}.{suffix}") for suffix in ("draft", "old"))
     for leftover in (draft, old):
-        shutil.rmtree(leftover, ignore_errors=True)
+        remove_folder(leftover)
     draft.mkdir(parents=True)
     try:
         yield draft
@@ -42,8 +45,22 @@ def staged(folder: Path) -> Iterator[Path]:
             folder.rename(old)
         draft.rename(folder)
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
-    shutil.rmtree(old, ignore_errors=True)
+        remove_folder(draft)
+    remove_folder(old)
+
+
+def on_drive(path: Path) -> bool:
+    return any(path.resolve().is_relative_to(drive) for drive in DRIVES)
+
+
+def remove_folder(folder: Path) -> None:
+    """Delete `folder`, if it is there. Files on Drive are emptied first, since they still count in its bin."""
+    if on_drive(folder) and not folder.is_symlink():
+        for path in (Path(parent, name) for parent, _, names in os.walk(folder) for name in names):
+            with contextlib.suppress(OSError):
+                if not path.is_symlink():
+                    os.truncate(path, 0)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def cache_dir(name: str) -> Path:

@@ -7,6 +7,7 @@ from typing import Any
 from nbkit.data.memory import dataset_rows
 from nbkit.data.splits import choose_split
 from nbkit.errors import DataError
+from nbkit.hardware.secrets import hub_token
 
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?")
 
@@ -16,15 +17,16 @@ def read_hub(source: str, split: str | None, stream: bool) -> Iterator[Any]:
     import datasets
 
     repository, _, config = source.partition(":")
+    token = hub_token()  # the Hub's own look-up does not know Kaggle's secrets
     try:
         try:
             # Opening a stream downloads nothing, so a wrong split is refused before a download starts.
-            splits = datasets.load_dataset(repository, config or None, streaming=True)
+            splits = datasets.load_dataset(repository, config or None, streaming=True, token=token)
             choose_split(split, list(splits), source)
         except (ConnectionError, NotImplementedError):  # an earlier download may serve, and a tar cannot be streamed
             stream = False
         if not stream:
-            splits = datasets.load_dataset(repository, config or None)
+            splits = datasets.load_dataset(repository, config or None, token=token)
         yield from dataset_rows(splits[choose_split(split, list(splits), source)])
     except DataError:
         raise

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 
 from nbkit.config import Config
+from nbkit.hardware.gpus import Gpu
+from nbkit.hardware.host import Host
 from nbkit.planning.plan import Plan
 from nbkit.planning.settings import Settings
 from nbkit.runs import checkpoints
@@ -21,14 +23,16 @@ class Need:
 
 
 class Placement:
-    def __init__(self, lanes: int, on_gpus: bool) -> None:
-        self._lanes, self._on_gpus = lanes, on_gpus
+    """Plans against `cards` and `host` as they were when the sweep began, since its own runs then fill them."""
+
+    def __init__(self, lanes: int, cards: list[Gpu], host: Host) -> None:
+        self._lanes, self._cards, self._host = lanes, cards, host
         self._known: dict[str, Need] = {}
 
     def need(self, folder: RunFolder, alone: bool) -> Need:
         """`alone` says that no other run is left to share the machine with."""
         config = folder.config()
-        everything = self._lanes if self._on_gpus else 1
+        everything = self._lanes if self._cards else 1
         if checkpoints.saved(folder) and config.num_processes == "auto":  # some checkpoints fit one rank count only
             config = config.replace(num_processes=Settings.load(folder.settings_file).num_processes)
         if alone or self._lanes == 1:
@@ -44,7 +48,7 @@ class Placement:
             counts = [config.num_processes]
         else:
             counts = [everything] if config.strategy in ("fsdp", "zero3") else sorted({1, everything})
-        plans = _plans([config.replace(num_processes=count) for count in counts])
+        plans = _plans([Preview(config.replace(num_processes=n), None, self._cards, self._host) for n in counts])
         narrow, wide = plans[0], plans[-1]
         if narrow is None or wide is None:  # the run itself will say what is wrong
             return Need(counts[-1])
@@ -54,8 +58,7 @@ class Placement:
         return Need(counts[-1], _host_share(wide))
 
 
-def _plans(configs: list[Config]) -> list[Plan | None]:
-    previews = [Preview(config) for config in configs]
+def _plans(previews: list[Preview]) -> list[Plan | None]:
     try:
         for preview in previews:
             preview.wait()

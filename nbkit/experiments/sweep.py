@@ -6,7 +6,7 @@ finished, rejoins those that are going and resumes the rest.
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nbkit.config import Config
@@ -16,6 +16,7 @@ from nbkit.experiments.grid import grid
 from nbkit.experiments.placement import Need, Placement
 from nbkit.experiments.views.sweep import SweepView
 from nbkit.hardware.gpus import Gpu, read_gpus
+from nbkit.hardware.host import read_host
 from nbkit.runs import starting
 from nbkit.runs.events import EventWriter
 from nbkit.runs.folder import RunFolder
@@ -65,7 +66,9 @@ class _Queue:
         self._members, self._deadline = members, deadline
         self._cards = read_gpus()
         self._lanes = len(self._cards) or count_cores()
-        self._placement = Placement(self._lanes, bool(self._cards))
+        # What a rejoined run holds on its card is free again by the time that the next one starts there.
+        idle = [card if _is_free(card) else replace(card, used=None) for card in self._cards]
+        self._placement = Placement(self._lanes, idle, read_host(members[0].job.folder.path))
         self._unfinished = sum(member.job.poll() != "finished" for member in members)
         self._view = SweepView([member.label for member in members], self._comparison)
 

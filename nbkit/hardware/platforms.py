@@ -6,10 +6,11 @@ from typing import Literal
 
 import psutil
 
+from nbkit.files import on_drive
+
 Platform = Literal["kaggle", "colab", "local"]
 
 _KAGGLE_SESSION_SECONDS = 12 * 3600
-_COLAB_DRIVES = ("/content/drive", "/content/gdrive")
 
 
 def current_platform() -> Platform:
@@ -34,7 +35,7 @@ def session_end() -> float | None:
 def why_temporary(folder: Path) -> str | None:
     """A warning if `folder` will vanish with the machine."""
     platform = current_platform()
-    if platform == "colab" and not any(folder.is_relative_to(drive) for drive in _COLAB_DRIVES):
+    if platform == "colab" and not on_drive(folder):
         return f"Colab deletes {folder} with the session. Mount Drive and put `output_dir` there, or set `mirror_repo`."
     if platform == "kaggle" and not folder.is_relative_to("/kaggle/working"):
         return f"Kaggle does not keep {folder}. Put `output_dir` under /kaggle/working, or set `mirror_repo`."

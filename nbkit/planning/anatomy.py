@@ -62,11 +62,15 @@ class Anatomy:
     stored: str | None  # "4bit" or "8bit" for a checkpoint that is quantised already
     double_quantised: bool
     file_bytes: int  # about the size of the checkpoint
-    trace: Callable[
-        [str, str, bool], Trace
-    ]  # by engine, precision and whether layers are recomputed; may be Unpackable
+    # By engine, precision, whether layers are recomputed and whether on a GPU. It may raise Unpackable.
+    trace: Callable[[str, str, bool, bool], Trace]
     warnings: list[str]
 
     @property
     def layers(self) -> int:
         return len(self.stand_ins)
+
+    @property
+    def quantisable(self) -> bool:
+        """Whether bitsandbytes takes most of a layer. It leaves experts, which are stacked in one tensor."""
+        return self.layer.linear > self.layer.plain

@@ -32,7 +32,7 @@ def why_trl(case: Case) -> str | None:
     if reason := why_not_packed(case.config):
         return reason
     try:
-        case.model.trace("packed", _precision(case), case.config.recompute not in ("auto", 0))
+        case.model.trace("packed", _precision(case), case.config.recompute not in ("auto", 0), not case.machine.is_cpu)
     except Unpackable as unpackable:
         return str(unpackable)
     return None

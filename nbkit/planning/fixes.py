@@ -13,17 +13,17 @@ from nbkit.planning.memory import Case
 from nbkit.planning.plan import Fix
 from nbkit.sizes import MIB, format_size
 
-_RESUMABLE = ("token_budget", "recompute")
-_LOOSENED = (*_RESUMABLE, "quantization", "strategy", "precision", "engine")
+_LOOSENED = ("token_budget", "recompute", "quantization", "strategy", "precision", "engine")
 _LENGTH_STEP = 64
 _CARD_GIB = (16, 24, 40, 48, 80, 141)
 _LEAST_HELD = 64 * MIB
 
 
-def find_fixes(case: Case, examine: Callable[[Config], Anatomy], begun: bool) -> list[Fix]:
-    """`begun` leaves out what a resumed run may not change."""
+def find_fixes(case: Case, examine: Callable[[Config], Anatomy], kept: tuple[str, ...]) -> list[Fix]:
+    """`kept` names the settings that have to stay. If the weights' form is among them, the run has begun."""
+    begun = "quantization" in kept
     fixes = [] if begun else list(_shorter(case))
-    fixes += _looser(case, _RESUMABLE if begun else _LOOSENED)
+    fixes += _looser(case, tuple(name for name in _LOOSENED if name not in kept))
     if not begun:
         fixes += _fewer_trained(case, examine)
     return [*fixes, *_more_room(case)]

@@ -1,15 +1,18 @@
 """The machine that a run is planned for: this one, a named one, or so many GPUs of a given size."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import huggingface_hub
 from huggingface_hub import constants as hub
 
 from nbkit.errors import ConfigError, field_error
 from nbkit.hardware.gpus import Gpu
-from nbkit.hardware.host import read_host
+from nbkit.hardware.host import Host, read_host
+from nbkit.hardware.platforms import current_platform
 from nbkit.phrases import counted
 from nbkit.sizes import GIB, MIB
 
@@ -22,6 +25,7 @@ _RUNTIME_BYTES = 512 * MIB  # of a card, outside torch's tensors: the CUDA conte
 _ALLOCATOR_SHARE = 0.02  # lost between the allocator's blocks
 _DRIVER_SHARE = 0.03  # of a card's nominal size, which no process can have
 _T4_FREE = 14_912 * MIB
+_KAGGLE_SCRATCH = 73 * 10**9  # reported; the file system may show the whole host's disk instead
 _COUNT_AND_SIZE = re.compile(r"(\d+)\s*x\s*(\d+(?:\.\d+)?)\s*(?:gi?b)?", re.IGNORECASE)
 
 
@@ -41,6 +45,7 @@ class Machine:
     cache_disk: int | None = None  # where downloads go
     cache_shares_disk: bool = False
     guessed: bool = False  # whether the device's memory could not be read, and a T4's stands in for it
+    is_this_one: bool = False  # another machine has nothing of what was downloaded here
 
     @property
     def is_cpu(self) -> bool:
@@ -58,7 +63,9 @@ def usable(free: float) -> int:
 
 # The hosts' figures are those that the platforms' users report, less 1 GiB for the kernel.
 NAMED = {
-    "kaggle-t4x2": Machine("Tesla T4", 2, usable(_T4_FREE), cards=2, ram=28 * GIB, disk=int(19.5 * GIB)),
+    "kaggle-t4x2": Machine(
+        "Tesla T4", 2, usable(_T4_FREE), cards=2, ram=28 * GIB, disk=int(19.5 * GIB), cache_disk=_KAGGLE_SCRATCH
+    ),
     "colab-t4": Machine("Tesla T4", 1, usable(_T4_FREE), cards=1, ram=11 * GIB),
 }
 
@@ -83,13 +90,14 @@ def check_ranks(ranks: int, cards: int) -> None:
         raise field_error("num_processes", problem)
 
 
-def present(gpus: Sequence[Gpu], ranks: int, folder: Path) -> Machine:
-    """This machine as it is now: only memory that is free counts. No `gpus` means CPU ranks."""
-    host, cache = read_host(folder), read_host(Path(hub.HF_HUB_CACHE))
+def present(gpus: Sequence[Gpu], ranks: int, folder: Path, host: Host | None = None) -> Machine:
+    """This machine as it is now, or was when `host` was read: only free memory counts. No `gpus` means CPU ranks."""
+    host, cache_disk = host or read_host(folder), _room_for_downloads()
+    shared = _disk_of(folder) == _disk_of(Path(hub.HF_HUB_CACHE))
     ram = None if host.ram_total is None else host.ram_total - (host.ram_used or 0)
     machine = Machine(
-        CPU, ranks, 0, ram=ram, disk=host.disk_free, cache_disk=cache.disk_free,
-        cache_shares_disk=_disk_of(folder) == _disk_of(Path(hub.HF_HUB_CACHE)),
+        CPU, ranks, 0, ram=ram, disk=cache_disk if shared else host.disk_free, cache_disk=cache_disk,
+        cache_shares_disk=shared, is_this_one=True,
     )  # fmt: skip
     if not gpus:
         each = (_T4_FREE if ram is None else ram) // ranks
@@ -109,6 +117,16 @@ def present(gpus: Sequence[Gpu], ranks: int, folder: Path) -> Machine:
         held=max(usable(total * (1 - _DRIVER_SHARE)) - capacity, 0),
         guessed=not all(gpu.total for gpu in gpus[:ranks]),
     )
+
+
+def _room_for_downloads() -> int | None:
+    free = read_host(Path(hub.HF_HUB_CACHE)).disk_free
+    if current_platform() != "kaggle":
+        return free
+    left = _KAGGLE_SCRATCH
+    with contextlib.suppress(huggingface_hub.CacheNotFound):
+        left = max(left - huggingface_hub.scan_cache_dir(hub.HF_HUB_CACHE).size_on_disk, 0)
+    return left if free is None else min(free, left)
 
 
 def _disk_of(path: Path) -> int:

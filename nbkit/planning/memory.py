@@ -102,7 +102,9 @@ class Case:
             "optimizer": self._state_bytes * model.trainable,
             "reference": reference,
         }
-        return {name: size / shards for name, size in sizes.items()}
+        sizes = {name: size / shards for name, size in sizes.items()}
+        sizes["weights"] += self._scale_bytes(model.whole, settings)  # each rank keeps them whole
+        return sizes
 
     def _probing(self, settings: Settings, resident: dict[str, float]) -> dict[str, float]:
         """Before training, the check of a sharded model's packing gathers the head and the embedding together."""
@@ -114,11 +116,12 @@ class Case:
 
     def _frozen_bytes(self, weights: Weights, settings: Settings) -> float:
         value = self._weight_bytes(settings)
-        # 4 bits, and a scale for each 64 values, which is itself 8 bits with a scale for each 256.
-        packed = 0.5 + (1 + 4 / 256) / 64 if self.model.double_quantised else 0.5 + 4 / 64
-        return (
-            weights.plain * value + weights.linear * {"none": value, "8bit": 1, "4bit": packed}[settings.quantization]
-        )
+        return weights.plain * value + weights.linear * {"none": value, "8bit": 1, "4bit": 0.5}[settings.quantization]
+
+    def _scale_bytes(self, weights: Weights, settings: Settings) -> float:
+        """4-bit weights have a scale for each 64 values, which may itself be 8 bits with a scale for each 256."""
+        each = 1 + 4 / 256 if self.model.double_quantised else 4
+        return weights.linear / 64 * each if settings.quantization == "4bit" else 0
 
     def _weight_bytes(self, settings: Settings) -> int:
         return _VALUE_BYTES[settings.precision] if self.config.lora_r else 4
@@ -127,7 +130,8 @@ class Case:
         """What a micro-batch adds to a device at its fullest moment, and the bytes that it offloads."""
         model, sizes = self.model, np.array(load)
         modes = {index < settings.recompute for index in range(model.layers)}
-        traces = {mode: model.trace(settings.engine, settings.precision, mode) for mode in modes}
+        on_gpu = not self.machine.is_cpu
+        traces = {mode: model.trace(settings.engine, settings.precision, mode, on_gpu) for mode in modes}
         # FSDP gathers trained weights in the compute dtype, so autocast has no copy of them to keep.
         kept_sizes = np.array(load._replace(once=0)) if settings.strategy == "fsdp" else sizes
         kept = {mode: (trace.kept @ kept_sizes).tolist() for mode, trace in traces.items()}
@@ -137,7 +141,7 @@ class Case:
         for index, stand_in in enumerate(model.stand_ins):
             recomputed = index < settings.recompute
             in_layers = max(in_layers, held + working[recomputed][stand_in])
-            if settings.offload and not self.machine.is_cpu:
+            if settings.offload and on_gpu:
                 # Pinned memory is handed out in powers of two.
                 offloaded += 2 ** (round(kept[recomputed][stand_in]) - 1).bit_length()
             else:

@@ -47,6 +47,7 @@ class Plan:
     fixes: list[Fix] = field(default_factory=list)  # any one of them is enough
     warnings: list[str] = field(default_factory=list)
     basis: dict[str, Any] = field(default_factory=dict)  # what it was made for, to compare with on resuming
+    quantisable: bool = True  # whether fewer bits would make the weights much smaller
 
     @property
     def fits(self) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nbkit.errors import RunError
-from nbkit.files import read_json, write_json
+from nbkit.files import read_json, remove_folder, write_json
 from nbkit.runs.folder import RunFolder
 from nbkit.sizes import format_size
 
@@ -59,7 +59,7 @@ def latest(folder: RunFolder, warn: Callable[[str], None]) -> Checkpoint | None:
             manifest = _verified_manifest(path)
         except (OSError, ValueError, KeyError) as error:
             warn(f"Checkpoint {path.name} is damaged ({error}), so the run goes back to before it.")
-            shutil.rmtree(folder.checkpoints / "damaged", ignore_errors=True)
+            remove_folder(folder.checkpoints / "damaged")
             path.rename(folder.checkpoints / "damaged")
         else:
             return Checkpoint(path, manifest["step"], manifest["elapsed"], manifest["num_tokens"])
@@ -87,5 +87,5 @@ def _checksum(path: Path) -> int:
 def _remove(path: Path) -> None:
     """Rename first, so that a kill in the middle leaves nothing that looks like a checkpoint."""
     doomed = path.with_name(".removed")
-    shutil.rmtree(doomed, ignore_errors=True)
-    shutil.rmtree(path.rename(doomed))
+    remove_folder(doomed)
+    remove_folder(path.rename(doomed))

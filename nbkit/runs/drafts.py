@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from nbkit.errors import ConfigError, RunError
+from nbkit.files import remove_folder
 from nbkit.sizes import MIB, format_size
 
 _SMALL_FILES = 64 * MIB  # the tokenizer, the configs and the card
@@ -26,14 +27,14 @@ def drafted(target: Path) -> Iterator[Path]:
         for old in target.parent.glob(f"{glob.escape(prefix)}*"):  # left by a kernel that was killed
             owner = old.name.removeprefix(prefix)
             if owner.isdecimal() and (old == draft or not psutil.pid_exists(int(owner))):
-                shutil.rmtree(old, ignore_errors=True)
+                remove_folder(old)
         draft.mkdir(parents=True)
         yield draft
         draft.rename(target)  # which fails if something has been put there meanwhile
     except OSError as error:
         raise RunError(f"Cannot write the export to {target}: {error}. Choose another folder.") from None
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        remove_folder(draft)
 
 
 def check_disk(draft: Path, weights: int) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from nbkit.errors import RunError
 from nbkit.files import read_json, staged
+from nbkit.hardware.secrets import hub_token
 from nbkit.runs import checkpoints
 from nbkit.runs.events import EventWriter
 from nbkit.runs.folder import RunFolder
@@ -17,7 +18,7 @@ _RESULTS = ["adapter/*", "model/*"]
 def _hub() -> Any:
     import huggingface_hub  # slow to import, and most runs have no mirror
 
-    return huggingface_hub.HfApi()
+    return huggingface_hub.HfApi(token=hub_token())
 
 
 class Mirror:

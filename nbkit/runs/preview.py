@@ -8,7 +8,8 @@ import tempfile
 from nbkit.config import Config
 from nbkit.data.report import DataReport
 from nbkit.errors import NbkitError, RunError
-from nbkit.hardware.gpus import read_gpus
+from nbkit.hardware.gpus import Gpu, read_gpus
+from nbkit.hardware.host import Host
 from nbkit.hardware.secrets import redact
 from nbkit.planning.machines import Hardware, described
 from nbkit.planning.plan import Plan
@@ -20,15 +21,18 @@ class Preview:
     """Starts at once and never blocks, except in `wait`. When done, it has a `report` and `plan`, or an `error`.
 
     If only the plan failed, it has the report beside the error. A plan that does not fit is no error.
+    `gpus` and `host` are earlier readings to plan for, in place of the machine as it is now.
     """
 
-    def __init__(self, config: Config, hardware: Hardware = None) -> None:
+    def __init__(
+        self, config: Config, hardware: Hardware = None, gpus: list[Gpu] | None = None, host: Host | None = None
+    ) -> None:
         self.report: DataReport | None = None
         self.plan: Plan | None = None
         self.error: NbkitError | None = None
         self._answer, self._output = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
         with tempfile.TemporaryFile() as question:
-            calls.dump((config, hardware, read_gpus()), question)  # the helper is shown no GPU
+            calls.dump((config, hardware, gpus or read_gpus(), host), question)  # the helper is shown no GPU
             question.seek(0)
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "nbkit.workers.preview", str(self._answer.fileno())],

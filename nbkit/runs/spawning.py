@@ -87,6 +87,7 @@ def worker_environment(gpus: Sequence[Gpu] = (), ranks: int = 1, cores: int | No
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # torch.cuda.is_available() would otherwise spoil the fork
         "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",  # micro-batches of every size fragment fixed segments
         "TRL_EXPERIMENTAL_SILENCE": "1",
+        "USE_HUB_KERNELS": "0",  # some layers would fetch code from the Hub as they are built, and fail offline
     }
     return defaults | env
 

@@ -12,6 +12,7 @@ import time
 import psutil
 
 from nbkit.durations import format_duration
+from nbkit.runs.downloads import DownloadWatch
 from nbkit.runs.folder import RunFolder
 from nbkit.runs.progress import Failure, Progress
 
@@ -19,15 +20,18 @@ _CONNECT_SECONDS = 60
 
 
 class StallWatch:
-    def __init__(self, folder: RunFolder, progress: Progress) -> None:
+    def __init__(self, folder: RunFolder, progress: Progress, launcher: int) -> None:
         self._folder = folder
         self._progress = progress
         self._limit = float(os.environ.get("NBKIT_STALL_SECONDS", 300))
         self._beats: dict[int, tuple[float, float]] = {}  # a rank's last beat, and when we saw it by our own clock
         self._reported = False
+        self._download = DownloadWatch(launcher, self._limit)
 
     def check(self) -> Failure | None:
         """The stall, the first time that there is one."""
+        if not self._progress.ranks:
+            return self._download.check(self._progress.phase == "downloading")
         ranks = {number: rank for number, rank in self._progress.ranks.items() if rank.memory and rank.phase != "done"}
         if not ranks or self._reported:
             return None

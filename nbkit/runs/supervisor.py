@@ -21,6 +21,13 @@ from nbkit.runs.stalls import StallWatch
 _TICK = 0.1
 _AFTER_ERROR = 3.0  # seconds left for the launcher to say whether another rank was killed first
 _MAX_RESTARTS = 8
+# What is tried once after a hang: the variable to set, and what to tell the user.
+WORKAROUNDS = {
+    "HF_HUB_DISABLE_XET": "The download hung. Trying again over plain HTTP (HF_HUB_DISABLE_XET=1).",
+    "NCCL_P2P_DISABLE": (
+        "The first all-reduce hung. Trying again with NCCL's peer-to-peer transport off (NCCL_P2P_DISABLE=1)."
+    ),
+}
 
 
 class Supervisor:
@@ -66,7 +73,7 @@ class Supervisor:
         if self.terminated:
             return "failed", diagnosis.TERMINATED, None
         if stall:
-            return "failed", stall, self._without_peer_to_peer()
+            return "failed", stall, self._work_around()
         failure = diagnosis.explain(error, code, self.progress, self.folder)
         if error and error.get("settings"):
             Settings(**error["settings"]).save(self.folder.settings_file)
@@ -78,7 +85,7 @@ class Supervisor:
 
     def _watch(self, attempt: Attempt, reports: list[Event]) -> Failure | None:
         """Return when the attempt has ended or should be ended, with the stall if that is the reason."""
-        stalls = StallWatch(self.folder, self.progress)
+        stalls = StallWatch(self.folder, self.progress, attempt.process.pid)
         give_up = stop_asked = float("inf")
         while attempt.process.poll() is None and not self.terminated and time.monotonic() < give_up:
             time.sleep(_TICK)
@@ -123,11 +130,14 @@ class Supervisor:
     def _connecting(self) -> bool:
         return any(rank.phase == "connecting" for rank in self.progress.ranks.values())
 
-    def _without_peer_to_peer(self) -> str | None:
-        if not self._connecting() or os.environ.get("NCCL_P2P_DISABLE") == "1":
+    def _work_around(self) -> str | None:
+        if self.progress.ranks and not self._connecting():
             return None
-        os.environ["NCCL_P2P_DISABLE"] = "1"
-        return "The first all-reduce hung. Trying again with NCCL's peer-to-peer transport off (NCCL_P2P_DISABLE=1)."
+        variable = "NCCL_P2P_DISABLE" if self.progress.ranks else "HF_HUB_DISABLE_XET"
+        if os.environ.get(variable) == "1":
+            return None
+        os.environ[variable] = "1"
+        return WORKAROUNDS[variable]
 
     def _warn(self, name: str, text: str) -> None:
         if name not in self.warned:

@@ -11,6 +11,7 @@ from nbkit.errors import ConfigError
 from nbkit.models import ModelFiles
 from nbkit.planning.settings import Settings
 from nbkit.training.precision import DTYPES
+from nbkit.training.ungrouped import use_ungrouped_attention
 
 
 def read_model_config(config: Config, files: ModelFiles) -> Any:
@@ -36,7 +37,8 @@ def load_model(config: Config, settings: Settings, files: ModelFiles, dtype: tor
     options: dict[str, Any] = {"dtype": dtype, "device_map": device_map, "trust_remote_code": config.trust_remote_code}
     if settings.quantization != "none" and not getattr(model_config, "quantization_config", None):
         options["quantization_config"] = quantization_config(settings.quantization, dtype)
-    model = model_class(model_config).from_pretrained(files.model, **options)
+    # On a GPU, transformers would swap in layers from the Hub, which fails offline and which no plan has seen.
+    model = model_class(model_config).from_pretrained(files.model, use_kernels=False, **options)
     ready_for_training(model, dtype)
     return model
 
@@ -70,6 +72,7 @@ def quantization_config(quantization: str, dtype: torch.dtype) -> BitsAndBytesCo
 
 
 def ready_for_training(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    use_ungrouped_attention(text_decoder(model))
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0  # it would make the policy differ from its reference at the start
@@ -77,6 +80,7 @@ def ready_for_training(model: PreTrainedModel, dtype: torch.dtype) -> None:
             _reset_4bit(module, dtype)
         if type(module).__name__ == "Linear8bitLt":
             module.register_forward_pre_hook(_keep_8bit_scales)
+            module.register_forward_hook(_drop_8bit_input)
             if dtype == torch.float16:
                 module.register_forward_pre_hook(_own_input_on_a_cpu)
     for parameter in model.parameters():  # a pre-quantised checkpoint keeps its own dtype, whatever was asked for
@@ -88,6 +92,13 @@ def _keep_8bit_scales(layer: Any, inputs: tuple[torch.Tensor]) -> None:
     """On a CPU, DoRA swaps the weight for a copy without scales, which the layer would take in place of its own."""
     if layer.weight.SCB is None:
         layer.weight.SCB = layer.state.SCB
+
+
+def _drop_8bit_input(layer: Any, inputs: Any, output: torch.Tensor) -> None:
+    """bitsandbytes keeps the input where neither recomputation nor offloading sees it. A frozen weight needs none."""
+    node: Any = output.grad_fn
+    if hasattr(node, "grad_shape"):
+        node.A, node.tensors = None, (None, None, None)  # the names on a CPU and on a GPU
 
 
 def _own_input_on_a_cpu(layer: torch.nn.Module, inputs: tuple[torch.Tensor]) -> tuple[torch.Tensor]:

@@ -1,16 +1,26 @@
 """What happens when a device runs out of memory."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
 from nbkit.errors import RunError
+from nbkit.planning.plan import Plan
 from nbkit.sizes import format_size
 from nbkit.training import collectives
 from nbkit.training.lengths import all_lengths, sequence_lengths
 from nbkit.training.reporter import Restart
 from nbkit.training.session import Session
+
+_ABOUT_THE_DEVICE = re.compile(r"cuda|cublas|cudnn|nccl|gloo|triton|gpu|device|kernel|accelerator", re.IGNORECASE)
+
+
+def is_device_error(error: BaseException) -> bool:
+    """Whether the hardware, its libraries or a misplaced tensor may be at fault, and so not the model."""
+    named = _ABOUT_THE_DEVICE.search(f"{type(error).__module__}.{type(error).__name__}: {error}")
+    return bool(named) or is_out_of_memory(error) or (error.__cause__ is not None and is_device_error(error.__cause__))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -21,15 +31,16 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def explained_while_loading() -> Iterator[None]:
+def explained_while_loading(session: Session) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
+        fixes = "".join(f"set {fix}, or " for fix in _lighter_weights(session))
         raise RunError(
             f"{device_name()} ran out of memory while loading the model{_usage()}. Check that nothing else, such as "
-            f'this kernel, holds memory on it. Otherwise set `quantization="4bit"` or choose a smaller model.'
+            f"this kernel, holds memory on it. Otherwise {fixes}choose a smaller model."
         ) from error
 
 
@@ -58,12 +69,18 @@ def pair_too_long(session: Session, tokens: int) -> str:
     """The message for a pair whose prompt and longer answer, `tokens` in all, fit in no way."""
     lengths = sequence_lengths(session.folder.data)
     limit = 2 ** max(int(tokens * 0.9).bit_length() - 1, 3)
-    others = ['`quantization="4bit"`'] * (session.settings.quantization != "4bit" and session.config.lora_r > 0)
-    others += ['`strategy="fsdp"`'] * (session.settings.strategy == "ddp" and session.settings.num_processes > 1)
+    others = _lighter_weights(session)
     return (
         f"{device_name()} ran out of memory on a pair of {tokens:,} tokens{_usage()}. Set `max_length={limit}`, which "
         f"affects {int((lengths > limit).sum()):,} of {len(lengths):,} pairs{''.join(f', or {fix}' for fix in others)}."
     )
+
+
+def _lighter_weights(session: Session) -> list[str]:
+    settings = session.settings
+    quantise = settings.quantization != "4bit" and Plan.load(session.folder.plan_file).quantisable
+    shard = (settings.engine, settings.strategy) == ("packed", "ddp") and settings.num_processes > 1
+    return ['`quantization="4bit"`'] * quantise + ['`strategy="fsdp"`'] * shard
 
 
 def device_name() -> str:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from nbkit.config import Config
-from nbkit.hardware.gpus import read_gpus
 from nbkit.models import ModelFiles, weight_files
+from nbkit.planning.anatomy import Anatomy
 from nbkit.planning.choice import choose
 from nbkit.planning.fixes import find_fixes
 from nbkit.planning.machines import Machine
@@ -17,14 +17,11 @@ from nbkit.planning.plan import PARTS, Plan
 from nbkit.planning.reasons import explain, values
 from nbkit.planning.settings import Settings
 from nbkit.planning.workload import Workload
-from nbkit.runs.folder import RunFolder
 from nbkit.sizes import format_size
-from nbkit.training.lengths import all_lengths
-from nbkit.training.loading import read_model_config
 from nbkit.training.sharding.refusals import check_shardable
 from nbkit.training.tracing.skeleton import examine
 
-_KEPT = ("engine", "strategy", "quantization", "precision")  # they shape a run's checkpoints or its result
+KEPT = ("engine", "strategy", "quantization", "precision")  # they shape a run's checkpoints or its result
 _GUESSED = "The device's memory could not be read, so the plan assumes that it has as much as a T4."
 
 
@@ -37,7 +34,7 @@ class Planner:
 
     def case(self, lengths: np.ndarray, machine: Machine) -> Case:
         files, size = self._files, self._model.file_bytes
-        here = sum(path.stat().st_size for path in weight_files(files.model))
+        here = sum(path.stat().st_size for path in weight_files(files.model)) if machine.is_this_one else 0
         return Case(
             self._config, self._model, Workload(lengths), machine,
             continues_adapter=files.adapter is not None,
@@ -46,19 +43,17 @@ class Planner:
             check_shardable=functools.partial(check_shardable, files=files),
         )  # fmt: skip
 
-    def plan(self, lengths: np.ndarray, machine: Machine, earlier: Settings | None = None) -> Plan:
-        """With `earlier`, only the token budget and the recomputation are chosen anew."""
+    def plan(self, lengths: np.ndarray, machine: Machine, earlier: Settings | None = None, begun: bool = True) -> Plan:
+        """With `earlier`, its engine and precision stay. If the run has `begun`, so does how the weights are held."""
+        kept = {name: getattr(earlier, name) for name in (KEPT if begun else ("engine", "precision")) if earlier}
         case = self.case(lengths, machine)
-        if earlier:
-            case = replace(case, config=case.config.replace(**{name: getattr(earlier, name) for name in _KEPT}))
+        case = replace(case, config=case.config.replace(**kept))
         settings = choose(case)
         # On a CPU a failure is unlikely with room to spare, and the probe costs as much as a step.
         probe = not case.machine.is_cpu or 2 * case.footprint(settings).peak > case.machine.capacity
         settings = replace(settings, probe=probe)
-        reasons = explain(case, settings)
-        if earlier:
-            reasons |= {name: f"{getattr(earlier, name)}: as the run had it." for name in _KEPT}
-        return self._describe(case, settings, reasons, begun=earlier is not None)
+        reasons = explain(case, settings) | {name: f"{value}: as the run had it." for name, value in kept.items()}
+        return self._describe(case, settings, reasons, tuple(kept))
 
     def restate(self, lengths: np.ndarray, machine: Machine, settings: Settings, old: Plan) -> Plan:
         """The plan for settings that are already decided, and may have changed since `old` was made."""
@@ -67,11 +62,12 @@ class Planner:
             name: old.reasons[name] if before[name] == value else f"{value}: as the run had it."
             for name, value in values(settings).items()
         }
-        return self._describe(self.case(lengths, machine), settings, reasons, begun=True)
+        return self._describe(self.case(lengths, machine), settings, reasons, KEPT)
 
-    def _describe(self, case: Case, settings: Settings, reasons: dict[str, str], begun: bool) -> Plan:
+    def _describe(self, case: Case, settings: Settings, reasons: dict[str, str], kept: tuple[str, ...]) -> Plan:
         machine, needed, config = case.machine, case.footprint(settings), case.config
-        problems = _problems(case, settings)
+        problems, model = _problems(case, settings), case.model
+        wants_fewer_bits = bool(config.lora_r and (problems or settings.quantization != "none"))
         return Plan(
             settings=settings,
             device_name=machine.name,
@@ -84,31 +80,27 @@ class Planner:
             download_bytes=case.download,
             reasons=reasons,
             problems=problems,
-            fixes=find_fixes(case, lambda other: examine(other, self._model_config), begun) if problems else [],
-            warnings=case.model.warnings + [_GUESSED] * machine.guessed,
+            fixes=find_fixes(case, lambda other: examine(other, self._model_config), kept) if problems else [],
+            warnings=model.warnings + [_GUESSED] * machine.guessed + _experts_warning(model) * wants_fewer_bits,
             basis=basis(config, machine),
+            quantisable=bool(config.lora_r) and model.quantisable,
         )
-
-
-def settings_in_fp32(folder: RunFolder) -> Settings | None:
-    """The run's settings planned again in fp32, with its engine, strategy and quantization; None if it cannot fit.
-
-    The room is that of the stored plan, since the ranks that ask are holding the memory now.
-    """
-    config, files = folder.config(), ModelFiles.load(folder.base_file)
-    old, settings = Plan.load(folder.plan_file), Settings.load(folder.settings_file)
-    machine = Machine(
-        old.device_name, settings.num_processes, old.capacity_bytes, cards=len(read_gpus()), ram=old.host_capacity_bytes
-    )
-    planner = Planner(config, files, read_model_config(config, files))
-    plan = planner.plan(all_lengths(folder.data), machine, replace(settings, precision="fp32"))
-    return plan.settings if plan.fits else None
 
 
 def basis(config: Config, machine: Machine) -> dict[str, Any]:
     """What may differ when a run is resumed, and calls for a new plan if it does."""
     asked = {"token_budget": config.token_budget, "recompute": config.recompute}
     return {"ranks": machine.ranks, "device": machine.name, "device_bytes": machine.size, **asked}
+
+
+def _experts_warning(model: Anatomy) -> list[str]:
+    if model.quantisable:
+        return []
+    share = model.whole.linear / (model.whole.linear + model.whole.plain)
+    return [
+        f"Quantisation reaches only {share:.0%} of this model's weights. It takes linear layers alone, so stacked "
+        "experts keep their full size."
+    ]
 
 
 def _problems(case: Case, settings: Settings) -> list[str]:

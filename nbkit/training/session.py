@@ -1,14 +1,14 @@
 """The rules that both engines follow: what is logged, when to save, when to stop, and what a checkpoint needs."""
 
 import math
-import shutil
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
 
 from nbkit.errors import RunError
+from nbkit.files import remove_folder
 from nbkit.models import ModelFiles
 from nbkit.phrases import counted
 from nbkit.planning.settings import Settings
@@ -16,7 +16,6 @@ from nbkit.runs import checkpoints
 from nbkit.runs.checkpoints import Checkpoint
 from nbkit.runs.folder import RunFolder
 from nbkit.training import collectives
-from nbkit.training.planner import settings_in_fp32
 from nbkit.training.reporter import Reporter, Restart
 
 _FIRST_SAVE_SECONDS = 5.0  # the guess until a save has been timed
@@ -100,7 +99,7 @@ class Session:
         self.reporter.phase("saving")
         self._saved = time.monotonic()
         if self.leader:
-            shutil.rmtree(self.draft, ignore_errors=True)
+            remove_folder(self.draft)
             checkpoints.make_room(self.folder, size)
             self.draft.mkdir(parents=True)
         collectives.barrier()
@@ -114,11 +113,6 @@ class Session:
         self._save_seconds, self._saved = time.monotonic() - self._saved, time.monotonic()
         self.reporter.phase("training")
 
-    def change_settings(self, settings: Settings) -> None:
-        self.settings = settings
-        if self.leader:
-            settings.save(self.folder.settings_file)
-
     def check_finite(self, step: int, loss: float, gradients_finite: bool) -> None:
         """For a step that a lower loss scale cannot save. Ends the attempt before bad weights reach a checkpoint."""
         if math.isfinite(loss) and gradients_finite:
@@ -131,13 +125,7 @@ class Session:
     def _leave_fp16(self, cause: str) -> NoReturn:
         if self.config.precision != "auto":
             raise RunError(f'{cause} Set `precision="fp32"`, or leave it at "auto".')
-        wider = settings_in_fp32(self.folder)
-        if wider is None:
-            raise RunError(
-                f'{cause} In fp32 it would not fit. Start a run with `precision="fp32"` and 4-bit weights or a lower '
-                "`max_length`, or use a card that has bf16."
-            )
-        raise Restart(f"{cause} Going on in fp32 from the last checkpoint.", wider)
+        raise Restart(f"{cause} Going on in fp32 from the last checkpoint.", replace(self.settings, precision="fp32"))
 
     def _wishes(self, step: int) -> list[float]:
         if step >= self._total_steps:  # the result comes next, and nothing is left to resume

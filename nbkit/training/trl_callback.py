@@ -1,12 +1,12 @@
 """Makes one of TRL's trainers follow a Session's rules."""
 
 import math
-import shutil
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
 
+from nbkit.files import remove_folder
 from nbkit.training.adapters import trainable
 from nbkit.training.callback import numbers
 from nbkit.training.session import Session
@@ -63,5 +63,5 @@ class SessionCallback(TrainerCallback):
         written = Path(args.output_dir) / f"checkpoint-{state.global_step}"
         if self._session.leader:
             # With TRL's copy of the starting adapter there, Trainer would resume that one and not the trained one.
-            shutil.rmtree(written / "ref", ignore_errors=True)
+            remove_folder(written / "ref")
         self._session.commit_checkpoint(state.global_step, written)

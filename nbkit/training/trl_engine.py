@@ -22,7 +22,6 @@ from nbkit.training.result import save_result
 from nbkit.training.session import Session
 from nbkit.training.trl_callback import SessionCallback
 from nbkit.training.trl_data import trl_dataset
-from nbkit.training.ungrouped import use_ungrouped_attention
 
 _TRAINERS = {
     "dpo": (DPOTrainer, DPOConfig),
@@ -70,7 +69,6 @@ def _build_trainer(session: Session, model: Any) -> Any:
         **_method_options(config),
     }
     arguments = build_arguments(arguments_class, config, folder, total_steps(config, len(data)), **options)
-    use_ungrouped_attention(model)
     needs_copy = config.method in ("dpo", "kto") and not config.lora_r
     reference = {"ref_model": copy.deepcopy(model).requires_grad_(False)} if needs_copy else {}
     set_recomputation(model, settings.recompute)

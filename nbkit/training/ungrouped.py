@@ -10,13 +10,10 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from nbkit.training.loading import text_decoder
-
 _NAME = "sdpa_ungrouped"
 
 
-def use_ungrouped_attention(model: Any) -> None:
-    decoder: Any = text_decoder(model)
+def use_ungrouped_attention(decoder: Any) -> None:
     if decoder.config._attn_implementation == "sdpa" and decoder.is_backend_compatible():
         decoder.set_attn_implementation(_NAME)
 

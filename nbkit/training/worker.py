@@ -5,7 +5,8 @@ from typing import Any
 
 import transformers
 
-from nbkit.errors import ConfigError
+from nbkit.errors import ConfigError, RunError
+from nbkit.runs import checkpoints
 from nbkit.runs.folder import RunFolder
 from nbkit.training import collectives, memory
 from nbkit.training.adapters import make_trainable
@@ -14,7 +15,7 @@ from nbkit.training.lengths import sequence_lengths
 from nbkit.training.loading import load_base
 from nbkit.training.packed import loop
 from nbkit.training.packed.probe import why_not_packable
-from nbkit.training.reporter import Reporter
+from nbkit.training.reporter import Reporter, Restart
 from nbkit.training.session import Session
 from nbkit.training.sharding.shards import Shards
 from nbkit.training.tracking import tracking
@@ -32,13 +33,13 @@ def train(folder: RunFolder, reporter: Reporter, deadline: float | None) -> str:
 
 def _train(session: Session) -> None:
     reporter = session.reporter
-    with memory.explained_while_loading():
+    with memory.explained_while_loading(session):
         model, shards = _load(session)
     reporter.measure(model)
     if session.files.adapter:
         reporter.note(f"Continuing the adapter in {session.files.adapter}, with its own rank and layers.")
     if session.settings.engine == "packed":
-        with memory.explained_while_loading():  # a pass over a few tokens needs little but the weights
+        with memory.explained_while_loading(session):  # a pass over a few tokens needs little but the weights
             _confirm_packing(session, model, shards)
     with memory.leaner_restart(session):
         if session.settings.engine == "packed":
@@ -72,11 +73,17 @@ def _confirm_packing(session: Session, model: Any, shards: Shards | None) -> Non
         if shards:
             shards.discard_gradients()
         return
-    if shards:
-        raise ConfigError(
-            f'This model cannot be packed ({reason}), and only the packed engine shards. Use `strategy="ddp"`.'
+    config = session.config
+    if checkpoints.saved(session.folder):
+        raise RunError(
+            f"This run's checkpoints belong to the packed engine, and here the model cannot be packed: {reason}. "
+            "Resume it with the machine and the packages that it began on."
         )
-    if session.config.engine == "packed":
+    if config.engine == "packed":
         raise ConfigError(f'This model cannot be packed exactly: {reason}. Use `engine="auto"`.')
-    session.reporter.note(f"Using the trl engine: {reason}.")
-    session.change_settings(replace(settings, engine="trl", offload=False))
+    if config.strategy in ("fsdp", "zero3") or config.recompute == "offload":
+        raise ConfigError(
+            f"This model cannot be packed ({reason}), and only the packed engine shards or offloads. "
+            'Leave `strategy` and `recompute` at "auto".'
+        )
+    raise Restart(f"Starting again on the trl engine: {reason}.", replace(settings, engine="trl"))

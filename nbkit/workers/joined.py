@@ -24,7 +24,7 @@ from nbkit.runs.events import Event, EventWriter
 from nbkit.runs.folder import RunFolder
 from nbkit.runs.job import Job
 from nbkit.runs.spawning import worker_environment
-from nbkit.runs.supervisor import Supervisor
+from nbkit.runs.supervisor import WORKAROUNDS, Supervisor
 from nbkit.workers.placement import Placement
 
 _TICK = 0.1
@@ -120,9 +120,9 @@ class _AllRanks(_Rank):
     """Rank 0, with which the others start and end."""
 
     def __init__(self, channel: _Channel, environment: dict[str, str], orders: Orders) -> None:
-        nccl = {name: os.environ[name] for name in ["NCCL_P2P_DISABLE"] if name in os.environ}  # the supervisor's retry
-        channel.send(orders=asdict(orders), environment=nccl)
-        super().__init__(channel, environment | nccl, orders)
+        tried = {name: os.environ[name] for name in WORKAROUNDS if name in os.environ}
+        channel.send(orders=asdict(orders), environment=tried)
+        super().__init__(channel, environment | tried, orders)
 
     def end(self) -> None:
         self.report_death()

@@ -21,7 +21,7 @@ from nbkit.runs.events import EventWriter
 from nbkit.runs.folder import RunFolder
 from nbkit.training.lengths import all_lengths
 from nbkit.training.loading import context_length, read_model_config
-from nbkit.training.planner import Planner, basis
+from nbkit.training.planner import KEPT, Planner, basis
 
 
 def prepare(folder: RunFolder, events: EventWriter, ranks: int) -> None:
@@ -70,18 +70,22 @@ def _settle(
     if settings:
         _check_ranks(folder, settings, machine.ranks)
     planner, lengths = Planner(config, files, model_config), all_lengths(folder.data)
-    if settings and old and unchanged:  # what the run learnt from running out of memory or overflowing outranks a plan
+    # A run that had to leave its engine or its precision needs other memory than was planned.
+    moved = [name for name in KEPT if settings and old and getattr(settings, name) != getattr(old.settings, name)]
+    if settings and old and unchanged and not moved:  # what the run learnt from running out of memory outranks a plan
         planner.restate(lengths, machine, settings, old).save(folder.plan_file)
         return
 
-    plan = planner.plan(lengths, machine, settings)
+    begun = not moved or bool(checkpoints.saved(folder))
+    plan = planner.plan(lengths, machine, settings, begun)
     if not plan.fits and not config.ignore_plan:
         if settings is None:  # a run that has begun keeps the plan that belongs to its settings
             plan.save(folder.plan_file)
-        raise ConfigError(f"{plan.refusal()}\nTo start it as it is, set `ignore_plan=True`.")
+        since = "".join(f'The run had to change to `{name}="{getattr(settings, name)}"`. ' for name in moved)
+        raise ConfigError(f"{since}{plan.refusal()}\nTo start it as it is, set `ignore_plan=True`.")
     plan.settings.save(folder.settings_file)
     plan.save(folder.plan_file)
-    _announce(plan, config, events, fresh=settings is None)
+    _announce(plan, config, events, settings)
 
 
 def _check_ranks(folder: RunFolder, settings: Settings, ranks: int) -> None:
@@ -93,7 +97,7 @@ def _check_ranks(folder: RunFolder, settings: Settings, ranks: int) -> None:
         )
 
 
-def _announce(plan: Plan, config: Config, events: EventWriter, fresh: bool) -> None:
+def _announce(plan: Plan, config: Config, events: EventWriter, earlier: Settings | None) -> None:
     """Say each choice that changes the result or the speed in a way that the user did not ask for."""
     settings = plan.settings
     surprises = {
@@ -102,7 +106,7 @@ def _announce(plan: Plan, config: Config, events: EventWriter, fresh: bool) -> N
         "strategy": settings.strategy != "ddp" and settings.strategy,
     }
     for name, choice in surprises.items():
-        if fresh and choice and getattr(config, name) == "auto":
+        if choice and getattr(config, name) == "auto" and getattr(earlier, name, None) != getattr(settings, name):
             events.note(f"Using {choice}: {plan.reasons[name].partition(': ')[2]}")
     for warning in plan.warnings:
         events.note(warning, "warning")

@@ -10,6 +10,7 @@ from nbkit import models
 from nbkit.config import Config
 from nbkit.errors import NbkitError, RunError
 from nbkit.hardware.gpus import Gpu
+from nbkit.hardware.host import Host
 from nbkit.planning import machines
 from nbkit.training.lengths import all_lengths
 from nbkit.training.loading import read_model_config
@@ -18,7 +19,7 @@ from nbkit.workers.preparation import tokenize
 
 
 def main() -> None:
-    config, hardware, gpus = pickle.load(sys.stdin.buffer)
+    config, hardware, gpus, host = pickle.load(sys.stdin.buffer)
     report = plan = error = None
     try:
         files = models.locate(config)
@@ -26,7 +27,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory(prefix="nbkit-") as scratch:
             report = tokenize(config, files, model_config, Path(scratch))
             lengths = all_lengths(Path(scratch))
-        plan = Planner(config, files, model_config).plan(lengths, _machine(config, hardware, gpus))
+        plan = Planner(config, files, model_config).plan(lengths, _machine(config, hardware, gpus, host))
     except NbkitError as raised:
         error = raised
     except Exception as raised:  # building a model runs its own code, and the report is still worth having
@@ -37,12 +38,12 @@ def main() -> None:
         pickle.dump((report, plan, error), answer)
 
 
-def _machine(config: Config, hardware: machines.Hardware, gpus: list[Gpu]) -> machines.Machine:
+def _machine(config: Config, hardware: machines.Hardware, gpus: list[Gpu], host: Host | None) -> machines.Machine:
     if hardware is not None:
         return machines.described(hardware, config.num_processes)
     ranks = max(len(gpus), 1) if config.num_processes == "auto" else config.num_processes
     machines.check_ranks(ranks, len(gpus))
-    return machines.present(gpus, ranks, Path(config.output_dir or ".").expanduser())
+    return machines.present(gpus, ranks, Path(config.output_dir or ".").expanduser(), host)
 
 
 if __name__ == "__main__":

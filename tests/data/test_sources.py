@@ -136,7 +136,7 @@ def hub(monkeypatch):
     calls = []
     splits = {"train_sft": numbered(1, 50), "train_prefs": numbered(10), "test_prefs": numbered(1, 99)}
 
-    def load_dataset(name, config, streaming=False):
+    def load_dataset(name, config, streaming=False, token=None):
         calls.append((config, streaming))
         if name == "org/absent":
             raise datasets.exceptions.DatasetNotFoundError("Dataset 'org/absent' doesn't exist")

@@ -1,7 +1,7 @@
 """A sweep's grid, and its queue on two made-up cards with stand-ins for the runs' processes."""
 
 import subprocess
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -67,9 +67,10 @@ class Machine:
     def __init__(self):
         self.started, self.going, self.most, self.deadlines = [], [], 0, set()
         self.plans = {1: (True, "none"), 2: (True, "none")}  # by rank count: whether it fits, and how
-        self.host_bytes, self.outcome, self._idle = 1, "finished", 0
+        self.host_bytes, self.outcome, self._idle, self.planned_on = 1, "finished", 0, []
 
-    def preview(self, config):
+    def preview(self, config, hardware, gpus, host):
+        self.planned_on.append((gpus, host))
         fits, quantization = self.plans.get(config.num_processes, (False, "none"))
         plan = SimpleNamespace(fits=fits, quantization=quantization, host_bytes=self.host_bytes, host_capacity_bytes=10)
         return SimpleNamespace(plan=plan, wait=lambda: None, cancel=lambda: None)
@@ -121,6 +122,17 @@ def test_a_model_that_needs_both_cards_gets_both(machine, on_one_card):
     machine.plans[1] = on_one_card
     nbkit.sweep(**BASE, beta=[0.1, 0.2])
     assert (machine.started, machine.most) == (["ab", "ab"], 1)
+
+
+def test_every_run_is_planned_on_the_machine_as_it_was_before_the_first(machine, monkeypatch):
+    def read_gpus():
+        return [replace(card, used=len(machine.going)) for card in CARDS]
+
+    monkeypatch.setattr(sweeps, "read_gpus", read_gpus)
+    nbkit.sweep(**BASE, lora_r=[8, 16, 32])
+    assert len(machine.planned_on) == 6
+    assert all(reading == machine.planned_on[0] for reading in machine.planned_on)
+    assert [card.used for card in machine.planned_on[0][0]] == [0, 0]
 
 
 def test_runs_wait_for_host_memory(machine):

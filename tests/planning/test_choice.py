@@ -147,3 +147,18 @@ def test_a_full_disk_is_a_problem():
     refused = plan(replace(machines.sized(1, 80), disk=1000))
     assert "disk" in refused.problems[0]
     assert [fix.text for fix in refused.fixes] == ["Free some disk, or put `output_dir` and HF_HOME on a larger one."]
+
+
+def test_each_rank_keeps_the_scales_of_sharded_4bit_weights_whole():
+    whole, sharded = (plan((2, 80), quantization="4bit", strategy=way).parts["weights"] for way in ("ddp", "fsdp"))
+    linear = 8 * (2 * 8192 * 8192 + 2 * 8192 * 1024 + 3 * 8192 * 28_672)
+    assert 2 * sharded - whole == pytest.approx(linear / 64 * (1 + 4 / 256))
+
+
+def test_the_plan_says_that_experts_are_not_quantised():
+    experts = tiny.model_config("mixtral", num_local_experts=8)
+    found = planner(experts, quantization="4bit").plan(lengths(64), CPU)
+    assert not found.quantisable
+    assert "reaches only 5% of this model's weights" in found.warnings[0]
+    assert not planner(experts).plan(lengths(64), CPU).warnings
+    assert plan("colab-t4").quantisable and not plan("colab-t4").warnings

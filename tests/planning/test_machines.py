@@ -1,11 +1,15 @@
+from types import SimpleNamespace
+
 import pytest
 
-from nbkit import ConfigError
+from nbkit import Config, ConfigError
 from nbkit.hardware.gpus import read_gpus
+from nbkit.models import ModelFiles
 from nbkit.planning import machines
 from nbkit.sizes import GIB
-from tests import fake_nvml
-from tests.planning.shapes import plan
+from nbkit.training.planner import Planner
+from tests import fake_nvml, tiny
+from tests.planning.shapes import LARGE, lengths, plan
 
 
 @pytest.mark.parametrize("hardware", ["2x24", "2 x 24GB", "2x24.0 GiB", (2, 24), [2, 24.0]])
@@ -53,3 +57,29 @@ def test_a_card_without_a_reading_is_planned_with_a_warning(monkeypatch, tmp_pat
 def test_cpu_ranks_share_the_free_ram(tmp_path):
     machine = machines.present([], 2, tmp_path)
     assert 0 < 2 * machine.capacity < machine.ram
+
+
+def test_a_download_must_fit_kaggles_scratch_disk_whatever_is_cached_here(tmp_path):
+    model_config = tiny.model_config(**LARGE | {"num_hidden_layers": 48})  # 83 GB
+    model_config.save_pretrained(tmp_path)
+    with (tmp_path / "model.safetensors").open("wb") as weights:
+        weights.truncate(83 * 10**9)  # a hole, which takes no disk
+    planner = Planner(Config(model="a/b", data="d"), ModelFiles("a/b", tmp_path, revision="0"), model_config)
+    kaggle, here = (machines.described("kaggle-t4x2"), machines.present([], 1, tmp_path))
+    assert [what for what, _, _ in planner.case(lengths(64), kaggle).disk_shortages()] == ["The download needs"]
+    assert planner.case(lengths(64), here).download == 0
+
+
+def test_on_kaggle_the_free_disk_is_capped_by_the_scratch_limit(monkeypatch, tmp_path):
+    blobs = tmp_path / "models--a--b" / "blobs"
+    snapshot = blobs.parent / "snapshots" / ("0" * 40)
+    for folder in (blobs, snapshot):
+        folder.mkdir(parents=True)
+    with (blobs / "weights").open("wb") as weights:
+        weights.truncate(70 * 10**9)
+    (snapshot / "model.safetensors").symlink_to(blobs / "weights")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=10**12, total=10**13))
+    assert machines.present([], 1, tmp_path).cache_disk == 10**12
+    monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive")
+    assert machines.present([], 1, tmp_path).cache_disk == 3 * 10**9

@@ -11,7 +11,6 @@ from nbkit.runs import starting
 from nbkit.runs.events import EventWriter
 from nbkit.runs.progress import Progress
 from nbkit.sizes import GIB
-from nbkit.training.planner import settings_in_fp32
 from nbkit.workers.preparation import prepare
 from tests import fake_nvml, tiny
 from tests.planning.shapes import LARGE
@@ -72,18 +71,18 @@ def test_resuming_keeps_what_the_run_learnt_and_plans_again_for_what_changed(sta
     assert (first.quantization, first.precision, first.recompute) == ("4bit", "fp16", 0)
     assert "Using 4bit weights: unquantised weights would take" in notes(folder)
 
-    learnt = replace(first, token_budget=100, recompute=8, precision="fp32")
+    learnt = replace(first, token_budget=100, recompute=8)
     learnt.save(folder.settings_file)
     driver.cards[0].used += GIB
     assert settle(folder) == learnt
-    assert Plan.load(folder.plan_file).reasons["precision"] == "fp32: as the run had it."
+    assert Plan.load(folder.plan_file).reasons["token_budget"] == "100 tokens: as the run had it."
 
     assert settle(folder, token_budget=333) == replace(learnt, token_budget=333, recompute=0)
 
     for card in driver.cards:
         card.name, card.total, card.capability = "A100", 80 * GIB, (8, 0)
     moved = settle(folder, ranks=2, token_budget="auto")
-    assert (moved.quantization, moved.precision, moved.num_processes) == ("4bit", "fp32", 2)
+    assert (moved.quantization, moved.precision, moved.num_processes) == ("4bit", "fp16", 2)
     assert moved.token_budget > 333
 
 
@@ -95,13 +94,36 @@ def test_sharded_checkpoints_keep_their_ranks(start):
         settle(folder, ranks=1)
 
 
-@pytest.mark.parametrize(("gib", "fits"), [(15, True), (20, False)])
-def test_fp32_is_planned_against_the_stored_capacity(start, driver, gib, fits):
-    driver.cards[0].total = gib * GIB  # 15 takes 4 bits, whose size fp32 hardly changes; 20 takes fp16 weights
+def fall_back(folder, **changes):
+    """As a rank and the supervisor leave the folder when the run has to change its engine or its precision."""
+    replace(Settings.load(folder.settings_file), **changes).save(folder.settings_file)
+    return settle(folder)
+
+
+def test_leaving_fp16_chooses_the_quantization_anew(start, driver):
+    driver.cards[0].total = 20 * GIB
     folder = start()
-    before = settle(folder)
-    driver.cards[0].used = driver.cards[0].total  # the ranks hold the card when they ask
-    wider = settings_in_fp32(folder)
-    assert (wider is not None) is fits
-    if fits:
-        assert (wider.precision, wider.quantization, wider.strategy) == ("fp32", before.quantization, before.strategy)
+    assert settle(folder).quantization == "none"
+    wider = fall_back(folder, precision="fp32")
+    assert (wider.precision, wider.quantization) == ("fp32", "4bit")
+    assert "Using 4bit weights" in notes(folder)
+    assert settle(folder) == wider
+
+
+def test_leaving_fp16_after_a_checkpoint_keeps_the_weights_as_they_are(start, driver):
+    driver.cards[0].total = 20 * GIB
+    folder = start()
+    settle(folder)
+    (folder.checkpoints / "step-00000001").mkdir(parents=True)
+    with pytest.raises(ConfigError, match=r'had to change to `precision="fp32"`.*needs at least') as refusal:
+        fall_back(folder, precision="fp32")
+    assert "Set `" not in str(refusal.value)
+
+
+def test_leaving_the_packed_engine_plans_for_trl(start):
+    folder = start(num_processes=1)
+    settle(folder)
+    fall_back(folder, engine="trl")
+    found = Plan.load(folder.plan_file)
+    asked = start(engine="trl")
+    assert (found.settings, found.parts) == (settle(asked), Plan.load(asked.plan_file).parts)

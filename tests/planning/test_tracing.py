@@ -71,7 +71,7 @@ def test_a_short_trace_gives_what_a_layer_saves_at_another_length(architecture, 
             Scorer(model, precision)(row)
         return sum(storage.nbytes() for pointer, storage in storages.items() if pointer not in own)
 
-    kept = examine(CONFIG, tiny.model_config(architecture)).trace("packed", precision, False).kept[1]
+    kept = examine(CONFIG, tiny.model_config(architecture)).trace("packed", precision, False, False).kept[1]
     load = Load(tokens=row.input_ids.numel(), slots=len(row.layout.sequences.slots))
     assert kept @ np.array(load) == pytest.approx(saved_bytes(3) - saved_bytes(2), rel=1e-6)
 
@@ -127,3 +127,16 @@ def test_no_micro_batch_has_more_tokens_than_planned():
         steps = [[pairs[index] for index in generator.permutation(40)[: CONFIG.batch_size]] for _ in range(200)]
         fullest = max(sum(pair.tokens for pair in batch) for step in steps for batch in micro_batches(step, budget))
         assert fullest <= round(most) <= 1.25 * fullest
+
+
+@pytest.mark.parametrize(("architecture", "widens"), [("gpt2", True), ("starcoder2", True), ("llama", False)])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_gpus_autocast_widens_more_than_a_cpus(architecture, widens, recompute):
+    model, sizes = examine(CONFIG, tiny.model_config(architecture)), np.array(Load(tokens=100, slots=100))
+    on_gpu, on_cpu = (
+        (model.trace("packed", "fp16", recompute, place).working[1] @ sizes).max() for place in (True, False)
+    )
+    assert not model.warnings
+    assert on_gpu > on_cpu if widens else on_gpu == on_cpu
+    with torch.autocast("cpu", torch.float16):  # as it was before the trace
+        assert torch.ones(2, dtype=torch.float16).exp().dtype == torch.float16

@@ -57,3 +57,14 @@ def test_a_full_disk_is_found_first_and_never_costs_the_last_checkpoint(folder, 
     with pytest.raises(RunError, match=r"saving takes 2\.0 GiB and 1 MiB is free"):
         checkpoints.make_room(folder, 2**31)
     assert steps(folder) == [11]
+
+
+@pytest.mark.parametrize(("on_drive", "size_in_bin"), [(True, 0), (False, 4)])
+def test_an_old_checkpoint_goes_to_drives_bin_empty(on_drive, size_in_bin, folder, monkeypatch):
+    monkeypatch.setattr("nbkit.files.DRIVES", [folder.path] * on_drive)
+    old = checkpoints.saved(folder)[0]
+    (binned := folder.path / "bin").hardlink_to(old / "weights")  # as the bin does, it outlasts the deletion
+    (mine := folder.path / "mine").write_text("kept")
+    (old / "link").symlink_to(mine)
+    checkpoints.commit(folder, write_draft(folder), 12, elapsed=6, num_tokens=0)
+    assert (steps(folder), binned.stat().st_size, mine.read_text()) == ([11, 12], size_in_bin, "kept")

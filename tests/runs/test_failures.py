@@ -11,6 +11,7 @@ import pytest
 
 import nbkit
 from nbkit import ConfigError, RunError
+from nbkit.planning.plan import Plan
 from tests import faults, tiny
 from tests.kernel import alive, wait_for
 from tests.ranks import notes
@@ -204,3 +205,16 @@ def test_the_time_budget_saves_and_stops_in_time(train, inject):
     assert [path.name for path in (run.folder / "checkpoints").glob("step-*")] == ["step-00000005"]
     assert "within the time budget" in notes(run)
     assert "At this pace the run needs" in notes(run)
+
+
+def test_a_model_that_fails_the_probe_is_planned_again_for_trl(train, inject):
+    inject("""
+        def doubled(module, inputs, output):  # in the model's own forward pass, which the packed head does not call
+            if type(module).__name__ == "LlamaForCausalLM" and not module.training:
+                output.logits.mul_(2)
+        if first_time():
+            torch.nn.modules.module.register_module_forward_hook(doubled)
+    """)
+    run = train(max_steps=1)
+    assert "Starting again on the trl engine: its packed scores differ" in notes(run)
+    assert (run.status, Plan.load(run.folder / "plan.json").settings.engine) == ("finished", "trl")

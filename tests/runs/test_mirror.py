@@ -51,7 +51,7 @@ class FolderHub:
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     hub = FolderHub(tmp_path / "hub")
-    monkeypatch.setattr("huggingface_hub.HfApi", lambda: hub)
+    monkeypatch.setattr("huggingface_hub.HfApi", lambda token: hub)
     return hub
 
 
@@ -73,7 +73,7 @@ def test_a_run_whose_machine_is_gone_resumes_from_its_mirror(hub, train, tmp_pat
             "if 'nbkit.runs.supervisor' in sys.orig_argv:\n"
             "    import huggingface_hub, pathlib\n"
             "    from tests.runs.test_mirror import FolderHub\n"
-            f"    huggingface_hub.HfApi = lambda: FolderHub(pathlib.Path({str(hub.root)!r}))\n"
+            f"    huggingface_hub.HfApi = lambda token: FolderHub(pathlib.Path({str(hub.root)!r}))\n"
         )
     first = train()
     assert first.status == "stopped"

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from nbkit import Config, ConfigError, RunError
+from nbkit import Config, ConfigError, DataError, RunError, load_pairs
 from nbkit.files import cache_dir, write_json
 from nbkit.hardware import platforms
 from nbkit.hardware.gpus import Gpu
@@ -103,3 +103,20 @@ def test_a_second_run_is_told_who_holds_the_gpus(tmp_path, monkeypatch):
     with pytest.raises(RunError, match=rf"Another run holds the GPUs.*nbkit.Run\('{holder.path}'\).stop\(\)"):
         claim_devices("auto", CARDS)
     assert claim_devices(1, CARDS) == (CARDS[:1], 1)
+
+
+@pytest.mark.parametrize(
+    ("library_call", "use"),
+    [
+        ("huggingface_hub.HfApi", lambda: starting.open_folder(Config(model="m", data="a/b", mirror_repo="me/run"))),
+        ("datasets.load_dataset", lambda: load_pairs("owner/private")),
+    ],
+    ids=["mirror", "data"],
+)
+def test_kaggles_secret_reaches_the_kernels_own_requests(library_call, use, kaggle, monkeypatch):
+    def request(*args, token=None, **options):
+        raise DataError(f"sent {token}")
+
+    monkeypatch.setattr(library_call, request)
+    with pytest.raises(DataError, match="sent from-kaggle"):
+        use()

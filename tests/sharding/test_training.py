@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from nbkit import Config
 from nbkit.planning.settings import Settings
@@ -62,6 +63,21 @@ def like_a_large_run(folder):
 
 
 @contextlib.contextmanager
+def watching_gathers(folder):
+    """Yields the number of values in each gather of a backward pass."""
+    sizes = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if "allgather" in func.__name__ and torch._C._current_graph_task_id() >= 0:
+                sizes.append(args[0].numel())
+            return func(*args, **kwargs or {})
+
+    with like_a_large_run(folder), Watch():
+        yield sizes
+
+
+@contextlib.contextmanager
 def stopping(folder):
     with like_a_large_run(folder), faults.stop_at(2)(folder):  # the probe is the first pass
         yield
@@ -87,6 +103,8 @@ def runs(strategy, folders, tmp_path_factory):
         for way in ("ddp", "fsdp"):
             configs["8-bit Adam", way] = config(way, f"adam {way}", trainer_args={"optim": "adamw_8bit"})
     around = {key: stopping if key[1] == "stopped" else like_a_large_run for key in configs}
+    if strategy == "fsdp":
+        configs["watched"], around["watched"] = config("fsdp", "watched", max_steps=1), watching_gathers
     return train_all(configs, 2, around)
 
 
@@ -117,6 +135,14 @@ def test_a_rank_with_fewer_micro_batches_keeps_in_step(runs, strategy):
     assert len(replicated[0]) != len(replicated[1])
     assert len(sharded[0]) == len(sharded[1])
     assert [[tokens for tokens in passes if tokens > 1] for passes in sharded] == replicated
+
+
+@pytest.mark.parametrize("strategy", ["fsdp"], indirect=True)
+def test_the_backward_pass_gathers_the_head_and_not_the_embedding(runs):
+    sizes, table = runs["watched"].seen[0], tiny.VOCABULARY * 64
+    tables = [size for size in sizes if size in (table, 4 * table)]  # in values, or in bytes
+    layers = [size for size in sizes if size > 4 * table]
+    assert len(layers) == 2 * len(tables) > 0
 
 
 def test_all_ranks_lower_the_loss_scale_together(runs, strategy):

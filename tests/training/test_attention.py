@@ -15,7 +15,6 @@ from nbkit.training.packed.attention import NotPackable, packed_attention_in
 from nbkit.training.packed.packing import Pair, pack
 from nbkit.training.packed.probe import why_not_packable
 from nbkit.training.packed.scorer import Scorer
-from nbkit.training.ungrouped import use_ungrouped_attention
 from tests import tiny
 from tests.training.layouts import LAYOUTS, attending_by
 
@@ -73,10 +72,9 @@ def test_all_layers_share_a_mask_that_the_kernel_need_not_convert_or_pad():
 
 
 @pytest.mark.parametrize("mask", [[1, 1, 1, 1], [1, 1, 1, 0]])
-def test_the_trl_engine_ungroups_heads_too(mask):
+def test_an_ordinary_batch_has_its_heads_ungrouped_too(mask):
     model, inputs = lora_model(), {"input_ids": torch.tensor([[5, 6, 7, 8]]), "attention_mask": torch.tensor([mask])}
-    expected = model(**inputs).logits
-    use_ungrouped_attention(model)
+    expected = tiny.model()(**inputs).logits
     with KernelCalls() as kernel:
         torch.testing.assert_close(model(**inputs).logits, expected)
     assert [key.shape[1] for (_, key, _), _ in kernel.calls] == [4, 4]
@@ -153,3 +151,27 @@ def test_the_probe_finds_a_window_that_attention_is_not_told_of():
     model = lora_model(sliding_window=64)
     assert why_not_packable(model, SETTINGS, 64) is None
     assert "window" in why_not_packable(model, SETTINGS, 65)
+
+
+@pytest.mark.parametrize(
+    ("error", "is_the_models"),
+    [
+        (RuntimeError("Expected all tensors to be on the same device, but found cuda:0 and cpu!"), False),
+        (RuntimeError("No available kernel. Aborting execution."), False),
+        (torch.AcceleratorError("an illegal memory access was encountered"), False),
+        (torch.distributed.DistBackendError("unhandled system error"), False),
+        (TypeError("forward() got an unexpected keyword argument 'packed_layout'"), True),
+    ],
+)
+def test_the_probe_blames_the_model_for_no_device_error(error, is_the_models):
+    def fail_when_packed(module, args, options):
+        if "packed_layout" in options:
+            raise error
+
+    model = lora_model()
+    model.get_decoder().register_forward_pre_hook(fail_when_packed, with_kwargs=True)
+    if is_the_models:
+        assert "does not accept a packed row" in why_not_packable(model, SETTINGS, 100)
+    else:
+        with pytest.raises(type(error)):
+            why_not_packable(model, SETTINGS, 100)

@@ -63,6 +63,7 @@ def runs(root, tiny_model, pairs_file):
         "hybrid-packed": {"model": hybrid, "engine": "packed"},
         "gpt2": {"model": tiny.save_model(root / "gpt2-model", "gpt2")},
         "experts": {"model": tiny.save_model(root / "experts-model", "mixtral", num_local_experts=4), "max_steps": 1},
+        "experts-cramped": {"model": root / "experts-model"},
         "vision": {"model": vision},
         "vision-trl": {"model": vision, "engine": "trl"},
         "4bit": {"quantization": "4bit"},
@@ -85,7 +86,9 @@ def runs(root, tiny_model, pairs_file):
     shared["learning_rate"] = 1e-3
     configs = {name: Config(**shared | changes, output_dir=root / name) for name, changes in fields.items()}
     configs["continued-trl-resumed"] = configs["continued-trl-stopped"]
-    return train_all(configs, 2, {"continued-trl-stopped": faults.stop_at(3)})
+    around = {"continued-trl-stopped": faults.stop_at(3)}
+    around["experts-cramped"] = lambda _: faults.in_training_passes(faults.out_of_memory)
+    return train_all(configs, 2, around)
 
 
 @pytest.mark.parametrize(
@@ -115,6 +118,11 @@ def test_the_engine_is_announced_with_its_reason(runs):
 def test_a_mixture_of_experts_is_told_that_its_balancing_loss_is_left_out(runs):
     assert "balancing loss is not added" in runs["experts"].notes
     assert "balancing loss" not in runs["first"].notes
+
+
+def test_a_mixture_of_experts_is_not_advised_to_take_4_bits(runs):
+    assert "Set `max_length=" in str(runs["experts-cramped"].error)
+    assert "4bit" not in str(runs["experts-cramped"].error)
 
 
 @pytest.mark.parametrize("name", ["first", "hybrid"])

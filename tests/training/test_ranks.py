@@ -175,6 +175,7 @@ def test_a_pair_that_can_never_fit_saves_the_run_and_says_what_to_change(two):
     assert isinstance(outcome.error, RunError)
     assert "Rank 1 ran out of memory on a pair of" in str(outcome.error)
     assert "Set `max_length=" in str(outcome.error)
+    assert 'quantization="4bit"' in str(outcome.error)
     assert [path.name for path in (outcome.run.folder / "checkpoints").glob("step-*")] == ["step-00000002"]
 
 

@@ -24,7 +24,6 @@ from nbkit.errors import RunError
 from nbkit.runs.folder import RunFolder
 from nbkit.training import collectives
 from nbkit.training.afterwards.sides import context_of, on_both, say, tokenizer_config
-from nbkit.training.ungrouped import use_ungrouped_attention
 
 _MOST_LOGITS = 2**28  # 512 MiB in fp16; a longer answer is scored in several passes
 _ROWS_IN_FP32 = 128
@@ -39,7 +38,6 @@ def score(folder: RunFolder, given: dict[str, Any] | None) -> dict[str, Any]:
     rows = rows[collectives.rank() :: collectives.world_size()]
 
     def work(model: Any, name: str) -> list[dict[str, float]]:
-        use_ungrouped_attention(model)
         found = []
         for index, row in enumerate(rows):
             say(f"scoring the {name} model, {index / len(rows):.0%}")

@@ -13,6 +13,7 @@ from nbkit.files import cache_dir
 from nbkit.training import collectives, memory
 from nbkit.training.packed.fused_lora import fused_lora_in
 from nbkit.training.packed.losses import Objective, Totals
+from nbkit.training.packed.offloading import Offloader
 from nbkit.training.packed.packing import Pair, pack
 from nbkit.training.packed.reference import ScoreCache, StartingWeights
 from nbkit.training.packed.replicas import Weights
@@ -33,6 +34,7 @@ class Passes:
         self.objective = Objective(session.config)
         self.settings = session.settings  # this rank's own: running out of memory makes them leaner
         self.device = collectives.device()
+        self._offloader = Offloader(model.config.get_text_config().hidden_size, self.device)
         self._current: Sequence[Pair] = []
         set_recomputation(model, self.settings.recompute)
         if self.objective.needs_reference:
@@ -117,7 +119,7 @@ class Passes:
         self.session.reporter.pulse()
         row = pack(batch, self.objective.scores_prompts, self.device)
         offload = self.settings.offload and torch.is_grad_enabled()
-        with torch.autograd.graph.save_on_cpu(pin_memory=True) if offload else contextlib.nullcontext():
+        with self._offloader.saving(row.input_ids.numel()) if offload else contextlib.nullcontext():
             return self.weights.scorer(row), row.lengths
 
     def _fill_cache(self, batches: list[list[Pair]]) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nbkit.planning.settings import Settings
 from nbkit.training import collectives
-from nbkit.training.memory import is_out_of_memory
+from nbkit.training.memory import is_device_error
 from nbkit.training.packed.attention import NotPackable, packed_attention_in
 from nbkit.training.packed.fused_lora import fused_lora_in
 from nbkit.training.packed.packing import Pair, pack
@@ -40,7 +40,7 @@ def why_not_packable(model: Any, settings: Settings, longest: int, shards: Weigh
     except NotPackable as reason:
         return str(reason)
     except Exception as error:  # the plain pass worked, so it is the packed call that this architecture cannot take
-        if is_out_of_memory(error):
+        if is_device_error(error):
             raise
         return f"it does not accept a packed row ({type(error).__name__}: {error})"
     finally:

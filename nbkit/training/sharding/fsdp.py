@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn import Parameter, ParameterList
 
@@ -25,8 +25,12 @@ class Fsdp(Shards):
         # With LoRA, weights are gathered as they are stored. Fully tuned ones are fp32 and are cast on the way:
         # autocast would keep its own cast of every layer for the backward pass, which is the whole model.
         policy = MixedPrecisionPolicy(None if lora else DTYPES[precision], torch.float32, cast_forward_inputs=False)
-        for unit in (*scorer.units(model.get_input_embeddings()), scorer):
+        embedding = model.get_input_embeddings()
+        for unit in (*scorer.units(embedding), scorer):
             fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+        if isinstance(embedding, FSDPModule) and isinstance(embedding, torch.nn.Embedding):
+            # A look-up's backward pass reads no weight. FSDP would gather it all the same, beside the first layer.
+            embedding.set_unshard_in_backward(False)
         skeleton.fill(_own_part)
         super().__init__(model, arguments, precision)
         # The optimiser gets plain views of the local parts, since those of bitsandbytes do not take a DTensor.

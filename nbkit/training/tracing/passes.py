@@ -1,5 +1,6 @@
 """One short training pass of each engine through a model's first layers, under the recorder."""
 
+import contextlib
 import itertools
 import warnings
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from nbkit.training.packed.packing import Pair, pack
 from nbkit.training.packed.scorer import Scorer
 from nbkit.training.precision import DTYPES, autocast
 from nbkit.training.recomputation import set_recomputation
+from nbkit.training.tracing.gpu_autocast import gpu_autocast
 from nbkit.training.tracing.recorder import Recorder, blank
 from nbkit.training.ungrouped import use_ungrouped_attention
 
@@ -33,10 +35,10 @@ class Tracer:
         self._weight_sizes = {parameter.numel() for parameter in model.parameters()}
         self._primes = [prime for prime in _PRIMES if all(size % prime for size in self._weight_sizes)]
 
-    def trace(self, engine: str, precision: str, recompute: bool) -> Trace:
+    def trace(self, engine: str, precision: str, recompute: bool, on_gpu: bool) -> Trace:
         self._fill(DTYPES[precision] if self._lora else torch.float32)
         self._model.train()
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), gpu_autocast() if on_gpu else contextlib.nullcontext():
             warnings.simplefilter("ignore")  # they are about the blank weights, or come again in a rank
             set_recomputation(self._model, len(self._layers) * recompute)
             return self._packed(precision) if engine == "packed" else self._padded(precision)
@@ -85,7 +87,7 @@ class Tracer:
             with autocast(_CPU, precision):
                 return text_decoder(self._model)(input_ids=ids, attention_mask=mask, use_cache=False).last_hidden_state
 
-        use_ungrouped_attention(self._model)
+        use_ungrouped_attention(text_decoder(self._model))
         return Recorder(list(self._layers), scale_of).record(forward)
 
     def _pair_lengths(self) -> Iterator[tuple[int, int, int]]:

@@ -83,11 +83,11 @@ class _Traces:
         del layers[self._traced :]
         self._tracer = Tracer(model, layers, bool(config.lora_r))
 
-    def trace(self, engine: str, precision: str, recompute: bool) -> Trace:
+    def trace(self, engine: str, precision: str, recompute: bool, on_gpu: bool) -> Trace:
         if engine == "packed" and self._convolves:
             raise Unpackable("it has layers besides attention that carry the chosen answer over into the rejected one")
         try:
-            return self._tracer.trace(engine, precision, recompute)
+            return self._tracer.trace(engine, precision, recompute, on_gpu)
         except NotPackable as reason:
             raise Unpackable(str(reason)) from None
         except Exception as error:  # a model's own code can raise anything
@@ -100,7 +100,7 @@ class _Traces:
             )
         llama = _with_adapter(_build(self._config, self._llama()), self._config.replace(target_modules="all-linear"))
         self._tracer = Tracer(llama, _layers(llama), bool(self._config.lora_r))
-        return self._tracer.trace(engine, precision, recompute)
+        return self._tracer.trace(engine, precision, recompute, on_gpu)
 
     def _llama(self) -> Any:
         inner = min(max(self._layer_values // (3 * self._width) - self._width, self._width), 8 * self._width)
