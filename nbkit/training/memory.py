@@ -14,13 +14,14 @@ from nbkit.training.lengths import all_lengths, sequence_lengths
 from nbkit.training.reporter import Restart
 from nbkit.training.session import Session
 
-_ABOUT_THE_DEVICE = re.compile(r"cuda|cublas|cudnn|nccl|gloo|triton|gpu|device|kernel|accelerator", re.IGNORECASE)
+_ABOUT_THE_DEVICE = re.compile(r"cuda|cublas|cudnn|nccl|gloo|triton|gpu|device|kernel", re.IGNORECASE)
 
 
 def is_device_error(error: BaseException) -> bool:
     """Whether the hardware, its libraries or a misplaced tensor may be at fault, and so not the model."""
-    named = _ABOUT_THE_DEVICE.search(f"{type(error).__module__}.{type(error).__name__}: {error}")
-    return bool(named) or is_out_of_memory(error) or (error.__cause__ is not None and is_device_error(error.__cause__))
+    if isinstance(error, torch.AcceleratorError | torch.distributed.DistError) or is_out_of_memory(error):
+        return True
+    return bool(_ABOUT_THE_DEVICE.search(str(error)) or (error.__cause__ and is_device_error(error.__cause__)))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
