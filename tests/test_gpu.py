@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import math
 
 import pytest
@@ -21,6 +22,7 @@ T4_BYTES = 14.5 * 2**30
 @contextlib.contextmanager
 def like_a_t4(folder, limit=T4_BYTES):
     total = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
+    gc.collect()  # or what an earlier run left would count towards this peak
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     torch.cuda.set_per_process_memory_fraction(min(limit / total, 1.0))
@@ -45,7 +47,7 @@ def runs(tmp_path_factory):
     root = tmp_path_factory.mktemp("gpu")
     shape = {"hidden_size": 256, "intermediate_size": 1024, "max_position_embeddings": 16384, "initializer_range": 0.05}
     shared = {"model": tiny.save_model(root / "model", **shape), "data": tiny.pairs(), "method": "dpo"}
-    shared |= {"precision": "fp16", "learning_rate": 1e-3, "eval_fraction": 1 / 6}
+    shared |= {"engine": "packed", "precision": "fp16", "learning_rate": 1e-3, "eval_fraction": 1 / 6}
     long = {"eval_fraction": 0, "batch_size": 1, "max_steps": 1, "recompute": 0}
     crowded = {"data": repeated(1000, 32), "eval_fraction": 0, "batch_size": 32, "token_budget": 10**5, "recompute": 0}
     fields = {
