@@ -1,0 +1,201 @@
+"""CUDA's branches, on a simulated T4. The same work on the plain CPU is the oracle."""
+
+import contextlib
+import functools
+import math
+import os
+import traceback
+from unittest import mock
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+import nbkit
+from nbkit.files import read_json, write_json
+from tests import faults, tiny
+from tests.ranks import assert_same_weights, train_all
+from tests.simulated_cuda import simulated_cuda
+from tests.training.layouts import attending_by
+
+CASES = {
+    "fp16": {},
+    "4bit": {"quantization": "4bit"},
+    "8bit": {"quantization": "8bit"},
+    "offload": {"recompute": "offload"},
+    "full": {"lora_r": 0},
+}
+USED = ["fp16", "4bit"]  # the runs that are then evaluated and asked
+PROMPTS = [[{"role": "user", "content": text}] for text in ("tea?", "red sun or oak?")]
+
+
+def use_result(folder):
+    from nbkit.training.afterwards.answering import answer
+    from nbkit.training.afterwards.scoring import score
+
+    return {
+        "scores": [record[side] for record in score(folder, None)["records"] for side in ("base", "tuned")],
+        "padded prompts": answer(folder, PROMPTS, 3, 0.0, 0),
+        "lone prompt": answer(folder, PROMPTS[:1], 3, 0.0, 0),  # it has no mask, which invites grouped heads
+    }
+
+
+@contextlib.contextmanager
+def on_cpu(folder, then=None):
+    seen = {}
+    yield seen
+    seen |= then(folder) if then else {}
+
+
+@contextlib.contextmanager
+def on_card(folder, then=None, during=None):
+    """An error is left for the tests of that run to find, so that the other runs go on."""
+    settings = read_json(folder.settings_file)
+    write_json(folder.settings_file, settings | {"probe": True})  # as a plan for a GPU has it
+    seen = {"devices": set()}
+    with (
+        simulated_cuda(),
+        mock.patch("transformers.modeling_utils.kernelize") as kernelize,
+        faults.in_training_passes(lambda _, output: seen["devices"].add(str(output.device))),
+        during(folder) if during else contextlib.nullcontext(),
+    ):
+        try:
+            yield seen
+            seen |= then(folder) if then else {}
+        except Exception:
+            seen["error"] = traceback.format_exc()
+    seen["kernels"] = kernelize.call_count
+
+
+def leaving_a_tensor_behind(_):
+    return faults.in_training_passes(lambda _, output: output.cpu())
+
+
+@contextlib.contextmanager
+def as_a_lone_process(_):
+    """Or accelerate would keep TRL on the CPU, or wrap its model in DDP, whose C++ knows where the tensors are."""
+    with mock.patch.dict(os.environ):
+        del os.environ["ACCELERATE_USE_CPU"], os.environ["LOCAL_RANK"]
+        yield
+
+
+@pytest.fixture(scope="module")
+def shared(tiny_model):
+    fields = {"model": tiny_model, "data": tiny.pairs(8), "method": "dpo", "engine": "packed", "precision": "fp16"}
+    with mock.patch.dict(os.environ, HF_HUB_OFFLINE="1"):
+        yield fields | {"batch_size": 2, "max_steps": 2, "learning_rate": 1e-3, "eval_fraction": 1 / 8}
+
+
+@pytest.fixture(scope="module")
+def runs(shared, tmp_path_factory):
+    root = tmp_path_factory.mktemp("simulated")
+    configs, around = {}, {}
+
+    def add(name, wrapper, folder=None, **fields):
+        configs[name] = nbkit.Config(**shared | fields, output_dir=root / (folder or name))
+        around[name] = wrapper
+
+    for place, wrapper in (("cpu", on_cpu), ("card", on_card)):  # the CPU first, before any library has seen a card
+        for case, fields in CASES.items():
+            add(f"{place}-{case}", functools.partial(wrapper, then=use_result if case in USED else None), **fields)
+    add("blocks", functools.partial(on_card, during=lambda _: attending_by("blocks")))
+    add("stopped", functools.partial(on_card, during=faults.stop_at(1)), folder="resumed")
+    add("resumed", on_card)
+    add("planted", functools.partial(on_card, during=leaving_a_tensor_behind))
+    unpinned = {"dataloader_pin_memory": False}
+    add("trl", functools.partial(on_card, during=as_a_lone_process), engine="trl", trainer_args=unpinned)
+    return train_all(configs, 1, around)
+
+
+def seen_on_card(outcome):
+    """What rank 0 saw, once it is sure that every rank trained on its card without an error."""
+    for seen in outcome.seen:
+        assert "error" not in seen, seen["error"]
+        assert seen["devices"] == {"cuda:0"}
+    return outcome.seen[0]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_training_follows_the_cpu(case, runs):
+    card, cpu = runs[f"card-{case}"], runs[f"cpu-{case}"]
+    seen_on_card(card)
+    assert len(card.losses) == 2
+    # In 8 bits, a card quantises the inputs too and a CPU does not.
+    assert card.losses == pytest.approx(cpu.losses, abs=0.02 if case == "8bit" else 1e-6)
+
+
+def test_attention_by_blocks_follows_the_cpu(runs):
+    seen_on_card(runs["blocks"])
+    assert runs["blocks"].losses == pytest.approx(runs["cpu-fp16"].losses, abs=0.01)
+
+
+def test_trl_trains_in_fp16(runs):
+    """The plain CPU refuses that. TRL takes the pairs in another order, so its losses have no oracle here."""
+    seen_on_card(runs["trl"])
+    first, second = runs["trl"].losses
+    assert first == pytest.approx(math.log(2), abs=1e-3)
+    assert second != pytest.approx(first, abs=1e-3) and math.isfinite(second)
+
+
+@pytest.mark.full
+def test_fsdp_on_two_cards_follows_ddp(shared, tmp_path):
+    cases = {"lora": {}, "4bit": {"quantization": "4bit", "recompute": "offload"}, "full": {"lora_r": 0}}
+    configs = {
+        f"{way}-{case}": nbkit.Config(**shared | fields, strategy=way, output_dir=tmp_path / f"{way}-{case}")
+        for case, fields in cases.items()
+        for way in ("ddp", "fsdp")
+    }
+    runs = train_all(configs, 2, dict.fromkeys(configs, on_card))
+    for case in cases:
+        seen_on_card(runs[f"fsdp-{case}"])
+        assert runs[f"fsdp-{case}"].losses == pytest.approx(runs[f"ddp-{case}"].losses, abs=5e-3)
+
+
+def test_a_resumed_run_ends_where_an_unbroken_one_does(runs):
+    seen_on_card(runs["resumed"])
+    assert (runs["stopped"].status, runs["resumed"].status) == ("stopped", "finished")
+    assert "Resuming after step 1 on 1 GPU" in runs["resumed"].notes
+    assert_same_weights(runs["resumed"].run, runs["card-fp16"].run)
+
+
+@pytest.mark.parametrize("case", USED)
+@pytest.mark.parametrize("work", ["scores", "padded prompts", "lone prompt"])
+def test_evaluation_and_generation_follow_the_cpu(case, work, runs):
+    assert seen_on_card(runs[f"card-{case}"])[work] == runs[f"cpu-{case}"].seen[0][work]
+
+
+def test_loading_asks_for_no_kernels_from_the_hub(runs):
+    assert seen_on_card(runs["card-fp16"])["kernels"] == 0
+
+
+def test_a_tensor_left_on_the_host_is_caught(runs):
+    assert "two devices, cuda:0 and cpu" in runs["planted"].seen[0]["error"]
+
+
+@pytest.mark.parametrize(
+    ("key_heads", "dtype", "fault"), [(2, torch.float16, "grouped heads"), (4, torch.bfloat16, "bf16")]
+)
+def test_attention_refuses_what_a_t4_does(key_heads, dtype, fault):
+    with simulated_cuda():
+        query, key = (torch.ones(1, heads, 3, 8, dtype=dtype, device="cuda") for heads in (4, key_heads))
+        with pytest.raises(RuntimeError, match=fault):
+            scaled_dot_product_attention(query, key, key, enable_gqa=True)
+
+
+def test_gradients_return_to_the_device_of_their_tensor():
+    with simulated_cuda():
+        host, card = torch.ones(2, requires_grad=True), torch.ones(2, device="cuda", requires_grad=True)
+        (host.cuda() * card).sum().backward()
+        assert (host.grad.is_cuda, card.grad.is_cuda) == (False, True)
+
+
+def test_nothing_is_left_patched():
+    def state():
+        hooks = torch.autograd.graph.saved_tensors_hooks
+        return torch.cuda.is_available, torch.is_autocast_enabled, torch.distributed.get_backend, hooks.__init__
+
+    before = state()
+    with simulated_cuda():
+        tensor = torch.ones(2, device="cuda")
+    assert state() == before
+    assert (tensor + torch.ones(2)).is_cpu
