@@ -13,22 +13,20 @@ import functools
 import itertools
 import json
 import os
-import random
-import string
 import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 import nbkit
+from nbkit.checkup.allocations import measure
+from nbkit.checkup.samples import save_pairs
 from nbkit.planning.plan import Plan
 from nbkit.runs import starting
-from nbkit.runs.events import EventWriter
 from nbkit.runs.folder import RunFolder
 from nbkit.sizes import MIB
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from benchmarks.allocations import measure
 from tests import tiny
 
 SHAPE = {
@@ -49,7 +47,6 @@ MODELS = {
     ),
     "large vocabulary": ("qwen2", {"vocab_size": 152_064}),
 }
-TEMPLATE_TOKENS = {"prompt": 19, "chosen": 2, "rejected": 2}  # that the chat template adds
 
 
 class Setting(NamedTuple):
@@ -59,7 +56,7 @@ class Setting(NamedTuple):
 
     def config(self, root):
         fields = {"batch_size": 1, "max_steps": 2, "eval_fraction": 0, "recompute": 0} | self.fields
-        data = write_pairs(root / f"{self.length}.jsonl", self.length)
+        data = save_pairs(root / f"{self.length}.jsonl", self.length, 8)
         return nbkit.Config(
             model=save_model(root, self.model, fields.get("precision")), data=data,
             output_dir=tempfile.mkdtemp(dir=root), **fields,
@@ -121,32 +118,14 @@ def save_model(root, name, precision):
     return folder
 
 
-def write_pairs(path, length):
-    """The tokenizer has a token a byte, and random letters leave the pairs no opening in common."""
-    generator = random.Random(0)
-    sizes = {"prompt": length // 2, "chosen": length // 2, "rejected": length * 3 // 8}
-    sizes = {name: size - TEMPLATE_TOKENS[name] for name, size in sizes.items()}
-    pairs = [
-        {name: "".join(generator.choices(string.ascii_letters, k=size)) for name, size in sizes.items()}
-        for _ in range(8)
-    ]
-    path.write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
-    return path
-
-
 def train_each(folders):
     """In each rank."""
-    from nbkit.training import collectives
-    from nbkit.training.reporter import Reporter
+    from nbkit.checkup.preparing import prepare_in_ranks
     from nbkit.training.worker import train
-    from nbkit.workers.preparation import prepare
 
     results = []
     for folder in map(RunFolder, folders):
-        if collectives.rank() == 0:
-            prepare(folder, EventWriter(folder, "launcher", 0), collectives.world_size())
-        collectives.barrier()
-        work = functools.partial(train, folder, Reporter(folder, 0, collectives.rank()), None)
+        work = functools.partial(train, folder, prepare_in_ranks(folder), None)
         results.append(measure(work, folder.config().model))
     return results
 
@@ -257,7 +236,6 @@ def main():
     met = []
     with tempfile.TemporaryDirectory(prefix="nbkit-") as scratch:
         os.environ.update(CUDA_VISIBLE_DEVICES="", NBKIT_CACHE=scratch, HF_HUB_DISABLE_PROGRESS_BARS="1")
-        os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # the profiler does not see what other threads allocate
         for name in names:
             print(f"\n## {name}\n", flush=True)
             met.append(parts[name](Path(scratch)))

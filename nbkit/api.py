@@ -96,8 +96,12 @@ def monitor() -> "Monitor":
     return Monitor()
 
 
-def doctor() -> "Checkup":
-    """Check the platform, packages, devices, disk, the Hub and a real launch, and print a report without secrets."""
+def doctor(gpu: bool = False) -> "Checkup":
+    """Check the platform, packages, devices, disk, the Hub and a real launch, and print a report without secrets.
+
+    With `gpu`, it leaves the Hub alone and trains random models instead, to check results, memory, recovery, resuming,
+    speed and sharding. That takes some minutes. Without a card, two CPU ranks stand in.
+    """
     from nbkit.checkup import check_up
 
-    return check_up()
+    return check_up(gpu)

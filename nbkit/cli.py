@@ -65,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     kaggle.add_argument("--python", help="Kaggle's Python, for --offline; by default, 3.13")
     kaggle.add_argument("--resume-from", metavar="OWNER/SLUG", help="a notebook whose output holds the run so far")
     add_config_flags(kaggle)
-    add(_doctor)
+    add(_doctor).add_argument("--gpu", action="store_true", help="also train random models, offline, for some minutes")
     add(_demo).add_argument("--output-dir", help="the run folder")
     return parser
 
@@ -148,7 +148,7 @@ def _kaggle(args: argparse.Namespace) -> None:
 
 def _doctor(args: argparse.Namespace) -> int:
     """Check that this machine can train. The exit code is 1 if it cannot."""
-    return int(not nbkit.doctor().ok)
+    return int(not nbkit.doctor(gpu=args.gpu).ok)
 
 
 def _demo(args: argparse.Namespace) -> None:

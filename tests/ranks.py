@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import nbkit
 from nbkit.runs import starting
-from nbkit.runs.events import EventWriter
 from nbkit.runs.folder import RunFolder
 from nbkit.runs.progress import Progress
 
@@ -41,37 +40,23 @@ def train_all(configs, ranks, around=None):
 
 
 def _train_each(folders, around):
+    from nbkit.checkup.preparing import prepare_in_ranks
     from nbkit.training import collectives
-    from nbkit.training.reporter import Reporter
     from nbkit.training.worker import train
 
     results = {}
     for name, path in folders.items():
         folder = RunFolder(path)
-        attempt = collectives.gather(len(list(folder.events.glob("*"))))[0]
-        status = seen = None
-        error = collectives.gather(_prepare(folder, attempt) if collectives.rank() == 0 else None)[0]
-        if error is None:
-            try:
-                with around.get(name, lambda _: contextlib.nullcontext())(folder) as seen:
-                    status = train(folder, Reporter(folder, attempt, collectives.rank()), None)
-            except nbkit.NbkitError as raised:
-                error = getattr(nbkit, type(raised).__name__, nbkit.RunError)(str(raised))
+        status = error = seen = None
+        try:
+            reporter = prepare_in_ranks(folder)
+            with around.get(name, lambda _: contextlib.nullcontext())(folder) as seen:
+                status = train(folder, reporter, None)
+        except nbkit.NbkitError as raised:
+            error = raised if type(raised).__name__ in nbkit.__all__ else nbkit.RunError(str(raised))
         collectives.barrier()
         results[name] = status, error, seen
     return results
-
-
-def _prepare(folder, attempt):
-    from nbkit.training import collectives
-    from nbkit.workers.preparation import prepare
-
-    folder.stop_file.unlink(missing_ok=True)
-    try:
-        prepare(folder, EventWriter(folder, "launcher", attempt), collectives.world_size())
-    except nbkit.NbkitError as error:
-        return error
-    return None
 
 
 def notes(run):

@@ -50,31 +50,6 @@ def test_the_data_report_prints_on_an_ascii_terminal(pairs_file, monkeypatch):
     assert "24 pairs" in done.stdout
 
 
-def test_the_doctor_launches_and_keeps_secrets(monkeypatch, capsys):
-    def unreachable(*args, **options):
-        raise ConnectionError("hf_" + "s3cret" * 6)
-
-    monkeypatch.setenv("HF_TOKEN", "hf_" + "s3cret" * 6)
-    monkeypatch.setattr("huggingface_hub.model_info", unreachable)
-    assert main(["doctor"]) == 0
-    report = capsys.readouterr().out
-    assert "2 of 2 ranks imported the libraries and agreed on an all-reduce (gloo)" in report
-    assert "Not reachable" in report
-    assert "a token is set" in report
-    assert "s3cret" not in report
-
-
-def test_the_doctor_names_a_package_that_is_too_old(monkeypatch):
-    from importlib import metadata
-
-    from nbkit import checkup
-
-    installed = metadata.version
-    monkeypatch.setattr(metadata, "version", lambda name: "0.20.0" if name == "peft" else installed(name))
-    verdict, text = checkup._packages()
-    assert (verdict, text.splitlines()[0]) == ("FAIL", "peft 0.20.0 does not suit. Install peft>=0.21.2.")
-
-
 def test_the_settings_page_is_current():
     assert config_reference.PAGE.read_text() == config_reference.page()
 

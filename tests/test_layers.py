@@ -46,6 +46,7 @@ def test_imports_run_one_way():
 
 def test_the_kernels_side_imports_no_torch():
     paths = [path for path in PACKAGE.rglob("*.py") if part_of(path) in IN_THE_KERNEL]
+    paths.append(PACKAGE / "checkup" / "__init__.py")  # which imports that package's half in the kernel
     modules = [".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts) for path in paths]
     code = f"import sys, {', '.join(name.removesuffix('.__init__') for name in modules)}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"

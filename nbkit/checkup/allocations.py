@@ -2,9 +2,13 @@
 
 import gc
 import json
+import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from torch.profiler import ProfilerActivity, profile
 
 
 class Measured(NamedTuple):
@@ -12,11 +16,12 @@ class Measured(NamedTuple):
     between_steps: int  # weights, adapters, gradients and the optimiser's state
 
 
-def measure(work, model):
+def measure(work: Callable[[], object], model: str | Path) -> Measured:
     """torch also reports the mapping of `model`'s file, which is the system's page cache and not tensor memory."""
-    events = trace(work)
+    events = _trace(work)
     mapped = (Path(model) / "model.safetensors").stat().st_size
-    held, peak, between_steps = {}, 0, 0
+    held: dict[int, int] = {}
+    peak = between_steps = 0
     for event in events:
         if event["name"].startswith("Optimizer.step"):
             between_steps = sum(held.values())
@@ -25,19 +30,18 @@ def measure(work, model):
             if size < 0:
                 held.pop(address, None)
             else:
-                held = clear_of(held, address, size) | {address: size}
+                held = _clear_of(held, address, size) | {address: size}
                 peak = max(peak, sum(held.values()))
     return Measured(peak, between_steps)
 
 
-def clear_of(held, address, size):
+def _clear_of(held: dict[int, int], address: int, size: int) -> dict[int, int]:
     """The profiler misses what gloo's threads free. A block was freed, at the latest, when its place is used again."""
     return {start: length for start, length in held.items() if start + length <= address or start >= address + size}
 
 
-def trace(work):
-    from torch.profiler import ProfilerActivity, profile
-
+def _trace(work: Callable[[], object]) -> list[dict[str, Any]]:
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # the profiler does not see what other threads allocate
     gc.collect()
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         work()

@@ -1,0 +1,118 @@
+"""Running checks in the ranks so that none can end the others.
+
+Starting ranks takes longer than most checks, so all share a launch. A check that raises, crashes or hangs takes that
+launch with it, since its peers may be stuck in a collective and its CUDA context spoilt. The rest get a new one.
+"""
+
+import json
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from nbkit.checkup.report import Finding, combined
+from nbkit.durations import format_duration
+from nbkit.errors import NbkitError, RunError
+from nbkit.runs import calls
+from nbkit.runs.events import Tail
+from nbkit.runs.job import Job
+
+Check = Callable[[Path], Finding]  # every rank calls it with the scratch folder, and rank 0's finding counts
+
+# Seconds without a step or a new phase. A busy machine is slow, but keeps moving.
+_SILENCE = 120.0
+_START = 300.0  # before the first: for imports from a cold disk, and the supervisor's second try at connecting
+_FINDINGS = "findings.jsonl"  # it appears once the ranks have joined
+
+
+def in_ranks(checks: dict[str, Check], ranks: int, scratch: Path) -> Iterator[tuple[str, Finding]]:
+    """Each check's name and finding, in order, as they come."""
+    left = dict(checks)
+    while left:
+        (scratch / _FINDINGS).unlink(missing_ok=True)
+        try:
+            for name, finding in _launch(dict(left), ranks, scratch):
+                del left[name]
+                yield name, finding
+            return
+        except NbkitError as error:
+            cause, joined = str(error), (scratch / _FINDINGS).exists()
+        culprit = next(iter(left))
+        del left[culprit]
+        if not joined and ranks > 1 and left:  # cards that cannot reach each other may still work alone
+            ranks, cause = 1, f"{cause}\nThe other checks go on with one rank."
+        elif not joined:
+            yield culprit, ("FAIL", cause)
+            yield from ((name, ("skip", "Not run, since no rank starts.")) for name in left)
+            return
+        yield culprit, ("FAIL", cause)
+
+
+def _launch(checks: dict[str, Check], ranks: int, scratch: Path) -> Iterator[tuple[str, Finding]]:
+    """Raises the reason if the ranks do not get through all of `checks`."""
+    with offline():
+        job = calls.start_call(_run_each, (checks, scratch), ranks)
+    findings, waiting, said = Tail(scratch / _FINDINGS), set(checks), 0
+    started = time.time()
+    try:
+        while waiting:
+            running = job.wait(0.5) == "running"
+            for name, verdict, text in findings.records():
+                notes, said = job.progress.notes[said:], len(job.progress.notes)
+                waiting.remove(name)
+                yield name, combined([(verdict, text), *(("warn", note.text) for note in notes)])
+            if waiting and not running:
+                raise RunError(f"{cause_of_failure(job)}\nLogs: {job.folder.logs}")
+            if waiting:
+                _check_moving(job, scratch, started)
+        job.wait(_SILENCE)
+    finally:
+        job.kill()
+    shutil.rmtree(job.folder.path, ignore_errors=True)  # only a failed launch keeps its logs
+
+
+def _check_moving(job: Job, scratch: Path, started: float) -> None:
+    files = (path.stat() for path in (*scratch.glob(_FINDINGS), *scratch.glob("*/run/events/*.jsonl")))
+    moves = [file.st_mtime for file in files if file.st_size and file.st_mtime > started]
+    limit = _SILENCE if moves else _START
+    if time.time() - max(moves, default=started) > limit:
+        raise RunError(f"The ranks hung: no progress for {format_duration(limit)}.\nLogs: {job.folder.logs}")
+
+
+def cause_of_failure(job: Job) -> str:
+    """A few lines for the table: the error, and the innermost place in its traceback."""
+    failure = job.failure()
+    if failure is None:
+        return "It was stopped from outside."
+    message = failure.message.removesuffix(" Its last output follows.").splitlines()
+    places = re.findall(r'File ".*", line \d+, in \S+', failure.traceback)
+    return "\n".join([*filter(None, message[:6]), *places[-1:]])
+
+
+@contextmanager
+def offline() -> Iterator[None]:
+    """For processes started meanwhile. The Hub's client reads this on import, before a rank could set it."""
+    before = os.environ.get("HF_HUB_OFFLINE")
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    try:
+        yield
+    finally:
+        del os.environ["HF_HUB_OFFLINE"]
+        if before is not None:
+            os.environ["HF_HUB_OFFLINE"] = before
+
+
+def _run_each(checks: dict[str, Check], scratch: Path) -> None:
+    """In each rank."""
+    from nbkit.training import collectives
+
+    with (scratch / _FINDINGS).open("a", buffering=1) as findings:
+        for name, check in checks.items():
+            finding = check(scratch)
+            collectives.barrier()  # a check has passed only once every rank is through it
+            if collectives.rank() == 0:
+                findings.write(json.dumps([name, *finding]) + "\n")
+            collectives.barrier()  # or a quick crash in the next one could be blamed on this one
