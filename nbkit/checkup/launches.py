@@ -87,9 +87,11 @@ def cause_of_failure(job: Job) -> str:
     failure = job.failure()
     if failure is None:
         return "It was stopped from outside."
-    message = failure.message.removesuffix(" Its last output follows.").splitlines()
+    message = failure.message.removesuffix(" Its last output follows.")
     places = re.findall(r'File ".*", line \d+, in \S+', failure.traceback)
-    return "\n".join([*filter(None, message[:6]), *places[-1:]])
+    # A process that died before it could report an error has only printed it.
+    printed = re.findall(r"^\w+Error: .*", failure.traceback, re.MULTILINE) if message != failure.message else []
+    return "\n".join([*filter(None, message.splitlines()[:6]), *printed[-1:], *places[-1:]])
 
 
 @contextmanager

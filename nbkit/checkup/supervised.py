@@ -14,7 +14,7 @@ _PATIENCE = 420  # seconds; the supervisor names a stall after 300
 
 
 def supervised_run(scratch: Path, ranks: int) -> Finding:
-    model = scratch / "tiny"
+    model = scratch / "tiny"  # as the trials left it, since making one needs torch
     if not model.exists():
         return "skip", "Not run, since the ranks made no model."
     pairs = [{"prompt": f"{n} + 1?", "chosen": f"{n + 1}, I think.", "rejected": "NO"} for n in range(16)]

@@ -2,6 +2,7 @@
 
 import functools
 import time
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -88,6 +89,7 @@ def planned_memory(scratch: Path) -> Finding:
     for name, fields in {
         "Unquantised ORPO": {"method": "orpo"},
         "4-bit DPO, recomputed": {"quantization": "4bit", "recompute": "all"},
+        "8-bit ORPO, recomputed": {"method": "orpo", "quantization": "8bit", "recompute": "all"},
     }.items():
         run = _large_run(scratch, max_steps=2, **fields)
         measured = max(collectives.gather(device.peak_of(run.train, run.model)))
@@ -102,6 +104,7 @@ def recovery(scratch: Path) -> Finding:
     size = ON_A_CARD if device.on_card() else TINY
     short_run = functools.partial(ShortRun, scratch, size, token_budget=2 * PAIRS * size.length, learning_rate=1e-4)
     roomy = short_run()
+    cap: AbstractContextManager[Any]
     if device.on_card():
         room = int(0.7 * device.peak_of(roomy.train, roomy.model))
         cap, how = device.memory_cap(room), f"under a cap of {format_size(room)}"
