@@ -160,5 +160,5 @@ def _large_run(scratch: Path, **fields: Any) -> ShortRun:
 
 
 def _pace(progress: Progress) -> float:
-    """Seconds a step, without the first, which warms up."""
-    return float(np.median(np.diff([row["elapsed"] for row in progress.steps])))
+    """The seconds of the fastest step after the first, which a busy machine has disturbed least."""
+    return float(np.diff([row["elapsed"] for row in progress.steps]).min())
