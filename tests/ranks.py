@@ -53,7 +53,7 @@ def _train_each(folders, around):
             with around.get(name, lambda _: contextlib.nullcontext())(folder) as seen:
                 status = train(folder, reporter, None)
         except nbkit.NbkitError as raised:
-            error = raised if type(raised).__name__ in nbkit.__all__ else nbkit.RunError(str(raised))
+            error = getattr(nbkit, type(raised).__name__, nbkit.RunError)(str(raised))
         collectives.barrier()
         results[name] = status, error, seen
     return results

@@ -8,6 +8,11 @@ from nbkit.cli import main
 from tests import faults
 
 TOKEN = "hf_" + "s3cret" * 6
+INDISCREET = """
+    def connect(*args, **options):
+        raise OSError(f"{os.environ['HF_TOKEN']} in {os.environ['HOME']}")
+    torch.distributed.init_process_group = connect
+"""
 
 
 @pytest.fixture
@@ -29,9 +34,7 @@ def test_the_doctor_launches(no_hub, capsys):
 def test_a_failure_is_shown_without_its_secrets_or_the_home_folder(no_hub, monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("NBKIT_CACHE", str(tmp_path / "cache"))
-    faults.inject(
-        monkeypatch, tmp_path / "fault", "raise OSError(os.environ['HF_TOKEN'] + ' in ' + os.environ['HOME'])"
-    )
+    faults.inject(monkeypatch, tmp_path / "fault", INDISCREET)
     # The ranks' events are cleaned when they are written. This text meets only the report's own cleaning.
     monkeypatch.setattr("platform.platform", lambda: f"Linux-{TOKEN}")
     assert main(["doctor"]) == 1
