@@ -1,5 +1,6 @@
 """Loading the base model straight onto this rank's device, in its final dtype."""
 
+import logging
 from typing import Any
 
 import torch
@@ -79,6 +80,8 @@ def ready_for_training(model: PreTrainedModel, dtype: torch.dtype) -> None:
         if hasattr(module, "compute_dtype"):  # a 4-bit layer
             _reset_4bit(module, dtype)
         if type(module).__name__ == "Linear8bitLt":
+            # On a GPU it would warn at every call whose input is not fp16.
+            logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
             module.register_forward_pre_hook(_keep_8bit_scales)
             module.register_forward_hook(_drop_8bit_input)
             if dtype == torch.float16:

@@ -118,6 +118,11 @@ class Session:
         if math.isfinite(loss) and gradients_finite:
             return
         what = f"The loss is {loss}" if not math.isfinite(loss) else "The gradients keep overflowing"
+        if self.settings.quantization == "8bit" and collectives.device().type == "cuda":
+            raise RunError(
+                f"{what} at step {step}. On a GPU, 8-bit layers compute in fp16 whatever the precision. "
+                'Set `quantization="4bit"`, or lower `learning_rate`.'
+            )
         if self.settings.precision == "fp16":
             self._leave_fp16(f"{what} at step {step}: this model's numbers exceed fp16's range.")
         raise RunError(f"{what} at step {step}. Lower `learning_rate`, and check that the base model generates text.")

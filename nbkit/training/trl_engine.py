@@ -15,6 +15,7 @@ from nbkit.config import Config
 from nbkit.data.prepare import load_split
 from nbkit.errors import ConfigError
 from nbkit.training import collectives
+from nbkit.training.adapters import trainable
 from nbkit.training.arguments import build_arguments, total_steps
 from nbkit.training.lengths import sequence_lengths
 from nbkit.training.recomputation import set_recomputation
@@ -85,6 +86,8 @@ def _build_trainer(session: Session, model: Any) -> Any:
         callbacks=[SessionCallback(session, model)],
         **reference,
     )
+    for parameter in trainable(model).values():  # TRL narrows a quantised model's adapter to bf16
+        parameter.data = parameter.data.float()
     trainer.train_dataset, trainer.eval_dataset = data, held_out
     trainer.remove_callback(PrinterCallback)
     return trainer

@@ -140,9 +140,8 @@ def test_a_rank_with_fewer_micro_batches_keeps_in_step(runs, strategy):
 @pytest.mark.parametrize("strategy", ["fsdp"], indirect=True)
 def test_the_backward_pass_gathers_the_head_and_not_the_embedding(runs):
     sizes, table = runs["watched"].seen[0], tiny.VOCABULARY * 64
-    tables = [size for size in sizes if size in (table, 4 * table)]  # in values, or in bytes
-    layers = [size for size in sizes if size > 4 * table]
-    assert len(layers) == 2 * len(tables) > 0
+    layers = [size for size in sizes if size > table]
+    assert len(layers) == 2 * sizes.count(table) > 0  # each pass has two layers and a head
 
 
 def test_all_ranks_lower_the_loss_scale_together(runs, strategy):

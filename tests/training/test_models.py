@@ -70,6 +70,7 @@ def runs(root, tiny_model, pairs_file):
         "8bit": {"quantization": "8bit"},
         "prequantised": {"model": save_prequantised(tiny_model, root / "4bit-model"), "precision": "fp16"},
         "bf16": {"precision": "bf16"},
+        "4bit-bf16-trl": {"quantization": "4bit", "precision": "bf16", "engine": "trl", "max_steps": 1},
         "full-trl": {"lora_r": 0, "engine": "trl", "learning_rate": 1e-4},
         "rare-loss": {"loss_type": "apo_zero"},
         "scheduled": {
@@ -152,6 +153,10 @@ def test_a_continued_adapter_starts_where_the_earlier_one_ended(name, runs):
     ended, began = runs["first"].run.evaluations.iloc[-1], runs[name].run.evaluations.iloc[0]
     assert began["eval_logps/chosen"] == pytest.approx(ended["eval_logps/chosen"], rel=1e-4)
     assert weights(runs[name].run).keys() == weights(runs["first"].run).keys()
+
+
+def test_trl_leaves_a_quantised_models_adapter_in_fp32(runs):
+    assert {tensor.dtype for tensor in weights(runs["4bit-bf16-trl"].run).values()} == {torch.float32}
 
 
 def test_the_trl_engine_resumes_exactly(runs):
