@@ -28,8 +28,9 @@ IMAGE = {
     "xxhash": "3.5",
 }  # fmt: skip
 # Releases that are known to suit the rest of the image. The newest may want more of it replaced.
+# peft always travels: no image has 0.22, and earlier releases fail on the image's torchao 0.10.
 _PREFERRED = {
-    "bitsandbytes": "==0.50.*", "datasets": "==4.8.*", "peft": "==0.21.*", "pyarrow": "==23.*", "trl": "==1.20.*",
+    "bitsandbytes": "==0.50.*", "datasets": "==4.8.*", "peft": "==0.22.*", "pyarrow": "==23.*", "trl": "==1.20.*",
 }  # fmt: skip
 _PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{minor}_x86_64" for minor in range(17, 36))]
 
