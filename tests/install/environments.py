@@ -4,6 +4,7 @@ Borrowed packages lie outside the environment, so pip counts them as installed b
 adds or replaces is exactly what appears in the environment's own site-packages.
 """
 
+import fcntl
 import hashlib
 import os
 import shutil
@@ -18,7 +19,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parents[2]
-COLAB = Path(__file__).with_name("colab-august.txt")
+IMAGES = ROOT / ".venv-colab"
 
 
 def run(*command, cwd=None, env=None):
@@ -48,6 +49,11 @@ class Environment:
     def install(self, *arguments):
         run(self.python, "-m", "pip", "install", "--no-compile", *arguments, cwd=self.folder)
 
+    def version(self, name):
+        """Of the package that this Python would import, whether its own or borrowed."""
+        asking = f"from importlib import metadata; print(metadata.version({name!r}))"
+        return run(self.python, "-c", asking, cwd=self.folder).strip()
+
     def own_packages(self):
         return {canonicalize_name(found.name): found.version for found in metadata.distributions(path=[str(self.site)])}
 
@@ -74,16 +80,31 @@ def requirements_of(name, extras=()):
     return [one for one in listed if not one.marker or any(one.marker.evaluate({"extra": e}) for e in ("", *extras))]
 
 
-def colab_image():
-    """The folders that hold Colab's packages. They are installed once, and kept in .venv-colab."""
-    home = ROOT / ".venv-colab"
-    image, lent, stamp = Environment(home / "image"), home / "lent", home / "installed"
-    wanted = hashlib.sha256(COLAB.read_bytes() + f"{sys.prefix} {metadata.version('torch')}".encode()).hexdigest()
-    if not stamp.exists() or stamp.read_text() != wanted:
-        shutil.rmtree(home, ignore_errors=True)
-        Environment.over(image.folder, lend(lent, "torch", "pip")).install("--requirement", COLAB)
-        stamp.write_text(wanted)
-    return image.site, lent
+def august_image():
+    """The folders that hold the packages of Colab's August image, the oldest that nbkit supports."""
+    return _image("august", lambda home: [lend(home / "lent", "torch", "pip")])
+
+
+def october_image():
+    """October's few newer packages, in front of August's."""
+    august = august_image()
+    return _image("october", lambda _: august)
+
+
+def _image(month, borrow):
+    """Installed once, and again when a list of versions or the lender changes."""
+    home, lists = IMAGES / month, Path(__file__).parent
+    image, stamp = Environment(home / "image"), home / "installed"
+    versions = "".join(path.read_text() for path in sorted(lists.glob("colab-*.txt")))
+    wanted = hashlib.sha256(f"{versions} {sys.prefix} {metadata.version('torch')}".encode()).hexdigest()
+    IMAGES.mkdir(exist_ok=True)
+    with (IMAGES / f"{month}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # tests in two processes may both want it
+        if not stamp.exists() or stamp.read_text() != wanted:
+            shutil.rmtree(home, ignore_errors=True)
+            Environment.over(image.folder, *borrow(home)).install("--requirement", lists / f"colab-{month}.txt")
+            stamp.write_text(wanted)
+    return [image.site, *(image.site / "borrowed.pth").read_text().splitlines()]
 
 
 def copy_of_checkout(folder):

@@ -10,7 +10,7 @@ import pytest
 
 import nbkit.kaggle
 from nbkit import Config, Run, RunError, cli
-from tests.install.environments import Environment, colab_image
+from tests.install.environments import Environment, august_image
 from tests.kaggle.service import attach, nearly_out_of_time
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1800)]  # several launches each, perhaps on a busy machine
@@ -29,7 +29,7 @@ def test_an_offline_bundle_installs_stops_in_time_and_resumes_in_the_other_layou
     bundled = {wheel.name.split("-")[0] for wheel in (bundle / "dataset").glob("*.whl")}
     assert bundled == {"nbkit_tune", "trl", "bitsandbytes", "peft", "datasets", "pyarrow", "nvidia_ml_py"}
 
-    image = Environment.over(tmp_path / "image", *colab_image())
+    image = Environment.over(tmp_path / "image", *august_image())
     shutil.copy(Path(__file__).with_name("sealed.py"), image.site)
     (image.site / "sealed.pth").write_text("import sealed\n")
     variables = {name: value for name, value in os.environ.items() if not name.startswith(("PIP_", "PYTHON", "HF_"))}
