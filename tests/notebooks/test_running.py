@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from pathlib import Path
 
 import pytest
@@ -94,13 +93,3 @@ def test_sweep(execute, folder):
     table = nbkit.compare(folder / "sweep").table
     assert sorted(table["beta"]) == [0.05, 0.2] and set(table["status"]) == {"finished"}
     assert f"beta={table.sort_values('margin')['beta'].iloc[-1]}, learning_rate=0.001: " in output
-
-
-def test_hardware_check_ends_in_a_table_without_faults_or_tokens(execute, folder, tmp_path):
-    token = "hf_" + "x" * 34
-    then = "Path('report.md').write_text(report)"
-    execute(7, then=then, variables={"HF_TOKEN": token, "TMPDIR": str(tmp_path)}, SPLIT="train", PAIRS=4, STEPS=3)
-    report = (folder / "report.md").read_text()
-    results = dict(re.findall(r"^\| (doctor|packed|TRL|4-bit|FSDP) \| (.*?) \|", report, re.MULTILINE))
-    assert results == dict.fromkeys(["doctor", "packed", "TRL", "4-bit", "FSDP"], "ok"), report
-    assert len(re.findall(r"\| \d\.\de[-+]\d\d \|", report)) == 2 and token not in report

@@ -27,7 +27,7 @@ def test_a_notebook_is_stored_clean(path):
         assert len(cells) == 3
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS[:6], ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_installs_as_the_quick_start_does(path):
     assert install_cell(path) == install_cell(NOTEBOOKS[0])
 
@@ -36,3 +36,8 @@ def test_the_install_cell_is_short_and_gives_pip_a_path_and_no_name_to_look_up()
     lines = install_cell(NOTEBOOKS[0]).splitlines()
     assert len(lines) <= 3
     assert [line for line in lines if "install" in line] == ["%pip install --quiet ./nbkit_tune-*.whl"]
+
+
+def test_the_hardware_check_is_the_call_that_the_doctors_own_tests_run():
+    _install, call = code_cells(ROOT / "notebooks" / "7-hardware-check.ipynb")
+    assert "".join(call["source"]) == "import nbkit\n\nnbkit.doctor(gpu=True)"
