@@ -23,8 +23,8 @@ import nbkit
 from benchmarks import contenders
 from benchmarks.sample import draw_sample
 from benchmarks.speed import OURS
-from nbkit.defaults import DEMO_MODEL
-from nbkit.runs import starting
+from nbkit.jobs import starting
+from nbkit.samples import DEMO_MODEL
 
 COLUMNS = ("operations", "attention calls", "value reads")
 

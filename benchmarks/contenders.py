@@ -17,20 +17,19 @@ from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
 import nbkit
 from benchmarks.meter import Meter
-from nbkit import defaults
-from nbkit.data.prepare import load_split
-from nbkit.files import cache_dir
-from nbkit.planning.settings import Settings
-from nbkit.runs.events import EventWriter
-from nbkit.runs.folder import RunFolder
+from nbkit.config import resolved
+from nbkit.data.tokenize.prepared import load_split, part_lengths
+from nbkit.jobs.preparation import prepare
+from nbkit.model.adapters import make_trainable
+from nbkit.model.precision import DTYPES
+from nbkit.settings import Settings
+from nbkit.store.event_log import EventWriter
+from nbkit.store.folder import RunFolder
+from nbkit.system.files import cache_dir
 from nbkit.training import collectives, worker
-from nbkit.training.adapters import make_trainable
-from nbkit.training.lengths import part_lengths
-from nbkit.training.packed.schedule import step_indices
-from nbkit.training.precision import DTYPES
+from nbkit.training.batches import step_indices
 from nbkit.training.reporter import Reporter
-from nbkit.training.trl_data import trl_dataset
-from nbkit.workers.preparation import prepare
+from nbkit.training.trl.collator_rows import trl_dataset
 
 
 @dataclass
@@ -95,7 +94,7 @@ def run_trl(folder, per_device, checkpointing=False, by_length=False, precompute
             per_device_train_batch_size=per_device,
             gradient_accumulation_steps=config.batch_size // (per_device * collectives.world_size()),
             gradient_checkpointing=checkpointing,
-            learning_rate=defaults.learning_rate(config),
+            learning_rate=resolved(config).learning_rate,
             num_train_epochs=1,
             max_length=2**31,
             fp16=precision == "fp16",

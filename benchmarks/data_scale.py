@@ -68,7 +68,7 @@ def load_and_report(path):
     import datasets  # noqa: F401 (its import is a fixed cost, which would hide growth that is worse than linear)
 
     from nbkit.data.pairs import load_pairs
-    from nbkit.data.prepare import report_without_model
+    from nbkit.data.tokenize.prepare import report_without_model
 
     pairs, loading = timed(lambda: load_pairs(path))
     report, reporting = timed(lambda: report_without_model(path, None, None))
@@ -79,9 +79,9 @@ def load_and_report(path):
 def tokenize(path, model):
     from huggingface_hub import snapshot_download
 
-    import nbkit.data.token_cache  # noqa: F401 (as above)
+    import nbkit.data.tokenize.token_cache  # noqa: F401 (as above)
     from nbkit.config import Config
-    from nbkit.data.prepare import prepare_data
+    from nbkit.data.tokenize.prepare import prepare_data
 
     folder = Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns=["*.json", "*.jinja"]))
 

@@ -25,7 +25,7 @@ def build(home, layers, vocabulary, hidden):
     from safetensors.torch import save_file
     from transformers import AutoModelForCausalLM, LlamaConfig
 
-    from nbkit.training.afterwards import tensors
+    from nbkit.export import merging
 
     config = LlamaConfig(
         vocab_size=vocabulary, hidden_size=hidden, intermediate_size=hidden * 7 // 2, num_hidden_layers=layers,
@@ -34,12 +34,13 @@ def build(home, layers, vocabulary, hidden):
     config.save_pretrained(home / "base")
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
-    tensors.SHARD_BYTES = SOURCE_SHARD
-    writer, row = tensors.ShardWriter(home / "base"), (0.02 * torch.randn(4 * hidden)).bfloat16()
-    for name, tensor in model.state_dict().items():
-        writer.make_room(tensor.nbytes)
-        writer.add(name, row[: tensor.shape[-1]].expand(tensor.shape).clone(memory_format=torch.contiguous_format))
-    writer.finish()
+    merging.SHARD_BYTES = SOURCE_SHARD
+    row, empty = (0.02 * torch.randn(4 * hidden)).bfloat16(), model.state_dict()
+
+    def filled(name):
+        return row[: empty[name].shape[-1]].expand(empty[name].shape).clone(memory_format=torch.contiguous_format)
+
+    merging.write_shards(home / "base", {name: tensor.nbytes for name, tensor in empty.items()}, filled)
     tuned = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear"), low_cpu_mem_usage=True)
     tuned.peft_config["default"].save_pretrained(home / "adapter")
     adapter = {name: 0.02 * torch.randn(t.shape) for name, t in get_peft_model_state_dict(tuned).items()}
@@ -52,11 +53,12 @@ def build(home, layers, vocabulary, hidden):
 
 def streamed(home):
     """What the export's worker does."""
-    from nbkit.training.afterwards import merging, tensors, updates
+    from nbkit.export import lora_updates, merging
+    from nbkit.model.weight_files import WeightFiles
 
     idle, started = peak(), time.monotonic()
-    weights, out = tensors.Weights(home / "base"), Path(tempfile.mkdtemp(dir=home))
-    planned = updates.plan_updates(home / "adapter", merging._skeleton(home / "base", False), weights)
+    weights, out = WeightFiles(home / "base"), Path(tempfile.mkdtemp(dir=home))
+    planned = lora_updates.plan_updates(home / "adapter", merging._skeleton(home / "base", False), weights)
     merging.write(weights, planned, out, None)
     return {"idle": idle, "peak": peak(), "seconds": time.monotonic() - started}
 

@@ -20,11 +20,11 @@ from typing import NamedTuple
 
 import nbkit
 from nbkit.checkup.allocations import measure
-from nbkit.checkup.samples import save_pairs
+from nbkit.checkup.random_models import save_pairs
+from nbkit.formatting import MIB
+from nbkit.jobs import starting
 from nbkit.planning.plan import Plan
-from nbkit.runs import starting
-from nbkit.runs.folder import RunFolder
-from nbkit.sizes import MIB
+from nbkit.store.folder import RunFolder
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests import tiny

@@ -7,7 +7,7 @@ import threading
 import psutil
 import torch
 
-from nbkit.sizes import GIB
+from nbkit.formatting import GIB
 from nbkit.training import collectives
 
 _LIBC = ctypes.CDLL(None)

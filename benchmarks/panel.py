@@ -33,16 +33,16 @@ result = [time.process_time() - cpu, time.perf_counter() - wall, "torch" in sys.
 """
 OPEN = """
 import pytest, time
-from nbkit.runs.folder import RunFolder
-from nbkit.runs.job import Job
-from nbkit.ui.kit import Kit
-from nbkit.ui.panel import Panel
-from nbkit.ui.story import Story
+from nbkit.store.folder import RunFolder
+from nbkit.jobs.job import Job
+from nbkit.ui.widgets import WidgetSet
+from nbkit.ui.panel.panel import Panel
+from nbkit.ui.panel.run_reader import RunReader
 from tests import fake_nvml
 fake_nvml.install(pytest.MonkeyPatch())
 cpu = time.process_time()
 job = Job(RunFolder(folder))
-panel = Panel(Kit(), Story(job), [])
+panel = Panel(WidgetSet(), RunReader(job), [])
 panel.refresh()
 result = time.process_time() - cpu
 for _ in range(600):  # full timelines
@@ -55,7 +55,7 @@ time.sleep(0.02)  # the kernel sends from another thread
 result = time.process_time() - cpu
 """
 BLOCK = """
-from nbkit.ui.views import open_view
+from nbkit.ui.follow import open_view
 view = open_view(job)
 wall, cpu = time.perf_counter(), time.process_time()
 while job.poll() == "running" and time.perf_counter() - wall < seconds:  # the loop of a blocking call
@@ -65,7 +65,7 @@ result = (time.process_time() - cpu) / (time.perf_counter() - wall)
 view.close()
 """
 START_FROM_FORM = """
-from nbkit.ui.form import Form
+from nbkit.ui.form.form import Form
 from tests.ui.reading import find
 form = Form(nbkit.Config(model="m", data="d"), lambda _: folder)
 find(form.widget, "Start").click()

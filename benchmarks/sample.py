@@ -6,8 +6,8 @@ import random
 from pathlib import Path
 
 import nbkit
-from nbkit.defaults import DEMO_MODEL
-from nbkit.runs import starting
+from nbkit.jobs import starting
+from nbkit.samples import DEMO_MODEL
 
 
 def parser_for(description):

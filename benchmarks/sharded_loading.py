@@ -15,9 +15,9 @@ import tempfile
 from pathlib import Path
 
 import nbkit
-from nbkit import models
-from nbkit.planning.settings import Settings
-from nbkit.sizes import MIB
+from nbkit.formatting import MIB
+from nbkit.model import locating
+from nbkit.settings import Settings
 
 TARGET = 0.65
 
@@ -29,11 +29,11 @@ def resident(field):
 def load(config, settings, files):
     from transformers import TrainingArguments
 
+    from nbkit.model.adapters import make_trainable
+    from nbkit.model.loading import load_base
     from nbkit.training import collectives
-    from nbkit.training.adapters import make_trainable
-    from nbkit.training.loading import load_base
-    from nbkit.training.sharding.loading import load_sharded
-    from nbkit.training.sharding.zero3 import import_deepspeed
+    from nbkit.training.strategies.zero3 import import_deepspeed
+    from nbkit.training.worker import load_sharded
 
     importlib.import_module("bitsandbytes")  # PEFT imports it for any adapter
     if settings.strategy == "zero3":
@@ -57,7 +57,7 @@ def main():
     parser.add_argument("--precision", default="fp32", choices=["fp32", "bf16", "fp16"])
     args = parser.parse_args()
     config = nbkit.Config(model=args.model, data="unused")
-    files = models.with_weights(models.locate(config))
+    files = locating.with_weights(locating.locate(config))
 
     ways = [("ddp", "none"), ("fsdp", "none"), ("zero3", "none"), ("ddp", "4bit"), ("fsdp", "4bit")]
     found = {}

@@ -13,7 +13,7 @@ from pathlib import Path
 import nbkit
 from benchmarks.figures import rate, speed_up
 from benchmarks.sample import draw_sample, open_folders, parser_for
-from nbkit.runs.spawning import count_cores
+from nbkit.jobs.spawning import count_cores
 
 OURS, CACHED = "nbkit", "nbkit, reference cached"
 BEST, PRECOMPUTED, TUTORIAL = "TRL, best", "TRL, best, reference precomputed", "TRL, as in tutorials"

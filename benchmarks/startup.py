@@ -24,8 +24,8 @@ def with_nbkit(folder):
 
     options = {"method": "dpo", "batch_size": 2, "eval_fraction": 0, "num_processes": 2}
     run = nbkit.train(model=MODEL, data=PAIRS, output_dir=folder / "run", wait=False, **options).wait()
-    from nbkit.runs.events import EventReader
-    from nbkit.runs.folder import RunFolder
+    from nbkit.store.event_log import EventReader
+    from nbkit.store.folder import RunFolder
 
     return [next(event["time"] for event in EventReader(RunFolder(run)).read() if event["kind"] == "step") - started]
 

@@ -4,8 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from nbkit.config import Config
-from nbkit.defaults import DEMO_DATA
 from nbkit.errors import ConfigError, DataError, NbkitError, RunError
+from nbkit.samples import DEMO_DATA
 from nbkit.version import VERSION as __version__
 
 if TYPE_CHECKING:

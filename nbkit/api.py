@@ -4,19 +4,21 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from nbkit.checkup.checks import check_up
+from nbkit.checkup.findings import Checkup
 from nbkit.config import Config, as_config
 from nbkit.errors import RunError
-from nbkit.following import follow
+from nbkit.jobs import calls, starting
+from nbkit.jobs.job import Job
 from nbkit.run import Run
-from nbkit.runs import calls, starting
-from nbkit.runs.job import Job
+from nbkit.sweeps.comparison import Runs, read_entries
+from nbkit.ui.follow import follow
+from nbkit.ui.results.comparison_view import Comparison
 
 if TYPE_CHECKING:
-    from nbkit.checkup import Checkup
-    from nbkit.experiments.comparison import Comparison, Runs
     from nbkit.planning.machines import Hardware
     from nbkit.planning.plan import Plan
-    from nbkit.ui.form import Form
+    from nbkit.ui.form.form import Form
     from nbkit.ui.monitor import Monitor
 
 T = TypeVar("T")
@@ -44,7 +46,7 @@ def plan(config: Config | str | os.PathLike[str] | None = None, hardware: "Hardw
 
     `hardware` is this machine by default, or "kaggle-t4x2", "colab-t4", or a count of GPUs and their GiB, as "2x24".
     """
-    from nbkit.runs.preview import wait_for_plan
+    from nbkit.jobs.preview import wait_for_plan
 
     return wait_for_plan(as_config(config, **fields), hardware)
 
@@ -70,21 +72,20 @@ def sweep(config: Config | str | os.PathLike[str] | None = None, **fields: Any) 
 
     It blocks, and a run that fails does not end the others. Calling it again resumes the sweep.
     """
-    from nbkit.experiments import sweep as sweeps
+    from nbkit.sweeps import queue
+    from nbkit.ui.results.sweep_view import SweepView
 
-    return [Run(folder.path) for folder in sweeps.sweep(config, fields)]
+    return [Run(folder.path) for folder in queue.sweep(config, fields, SweepView)]
 
 
-def compare(runs: "Runs") -> "Comparison":
+def compare(runs: Runs) -> Comparison:
     """The curves, differing settings and held-out results of a list of runs, or of those in a folder."""
-    from nbkit.experiments import comparison
-
-    return comparison.compare(runs)
+    return Comparison(read_entries(runs))
 
 
 def form(config: Config | str | os.PathLike[str] | None = None) -> "Form":
     """A form that sets a run up and starts it, filled in from `config` if one is given."""
-    from nbkit.ui.form import Form
+    from nbkit.ui.form.form import Form
 
     return Form(as_config(config) if config else None, start=lambda filled: train(filled, wait=False))
 
@@ -96,12 +97,10 @@ def monitor() -> "Monitor":
     return Monitor()
 
 
-def doctor(gpu: bool = False) -> "Checkup":
+def doctor(gpu: bool = False) -> Checkup:
     """Check the platform, packages, devices, disk, the Hub and a real launch, and print a report without secrets.
 
     With `gpu`, it leaves the Hub alone and trains random models instead, to check results, memory, recovery, resuming,
     speed and sharding. That takes some minutes. Without a card, two CPU ranks stand in.
     """
-    from nbkit.checkup import check_up
-
     return check_up(gpu)

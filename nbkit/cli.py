@@ -6,17 +6,13 @@ import sys
 from collections.abc import Callable, Sequence
 
 import nbkit
+from nbkit.config import settings_with
 from nbkit.flags import add_config_flags, config_from, given_fields
-from nbkit.runs.folder import RunFolder
-from nbkit.runs.starting import FREE_FIELDS, open_folder, reopen
-from nbkit.workers.placement import placement
+from nbkit.jobs.outside_launchers import placement
+from nbkit.jobs.starting import open_folder, reopen
+from nbkit.store.folder import RunFolder
 
 Command = Callable[[argparse.Namespace], int | None]
-
-_DATA_FIELDS = (
-    "model", "split", "columns", "max_samples", "max_length", "overlong", "method", "eval_fraction",
-    "chat_template", "trust_remote_code",
-)  # fmt: skip
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -46,10 +42,10 @@ def _parser() -> argparse.ArgumentParser:
         return subparser
 
     add_config_flags(add(_train))
-    add_config_flags(add(_resume, "folder"), FREE_FIELDS)
+    add_config_flags(add(_resume, "folder"), settings_with("free"))
     add(_watch, "folder")
     add(_stop, "folder")
-    add_config_flags(add(_data, "data"), _DATA_FIELDS)
+    add_config_flags(add(_data, "data"), [name for name in settings_with("tokens", "pairs") if name != "data"])
     plan = add(_plan)
     plan.add_argument("--hardware", help="kaggle-t4x2, colab-t4, or GPUs and their GiB, as 2x24; by default, this one")
     add_config_flags(plan)
@@ -93,8 +89,8 @@ def _resume(args: argparse.Namespace) -> None:
 def _joined(find_folder: Callable[[], RunFolder]) -> bool:
     """Under torchrun, `accelerate launch` or srun, train as one of their ranks."""
     if place := placement():
-        from nbkit.ui.views import open_view
-        from nbkit.workers.joined import join
+        from nbkit.jobs.joined import join
+        from nbkit.ui.follow import open_view
 
         join(place, find_folder, open_view)
     return place is not None
@@ -113,8 +109,8 @@ def _stop(args: argparse.Namespace) -> None:
 
 def _data(args: argparse.Namespace) -> None:
     """Report what training would do to a data set. With --model, lengths are in its tokens."""
-    from nbkit.data.prepare import report_without_model
-    from nbkit.runs.preview import Preview
+    from nbkit.data.tokenize.prepare import report_without_model
+    from nbkit.jobs.preview import Preview
 
     fields = given_fields(args)
     if "model" not in fields:

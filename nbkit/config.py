@@ -6,33 +6,42 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import pydantic
 import yaml
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
-from nbkit.durations import parse_duration
-from nbkit.errors import ConfigError
-from nbkit.files import write_text
+from nbkit.errors import ConfigError, fields_error
+from nbkit.formatting import parse_duration
+from nbkit.methods import METHODS, Method, applies, methods_using
+from nbkit.system.files import write_text
+from nbkit.system.secrets import HUB_TOKEN
 
 FORMAT_VERSION = 1
 
 Auto = Literal["auto"]
-Method = Literal["orpo", "dpo", "simpo", "kto", "sft"]
+MethodName: Any = Literal[tuple(METHODS)]
 LossType = Literal[
     "sigmoid", "ipo", "hinge", "robust", "sigmoid_norm", "exo_pair", "nca_pair", "bco_pair", "sppo_hard",
     "aot", "aot_unpaired", "apo_zero", "apo_down", "discopop", "sft", "udpo",
 ]  # fmt: skip
 
 _SMOOTHED_LOSSES = ("sigmoid", "robust", "exo_pair", "aot", "aot_unpaired", "udpo")
-_HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
+
+Trait = Literal[
+    "free",  # it leaves what is learnt alone, and so may change when a run is resumed
+    "tokens",  # it decides how an example becomes tokens
+    "pairs",  # it decides which pairs are trained on and which are held out
+    "costless",  # it has no bearing on the memory plan
+    "path",  # it may name a local file or folder
+]
 
 
-def _field(section: str, description: str, default: Any = ..., methods: tuple[Method, ...] = (), **limits: Any) -> Any:
-    """`section` groups the field in the form; `methods` lists the methods that use it, if not all do."""
-    extra: dict[str, Any] = {"section": section, "methods": list(methods)}
-    return Field(default, description=description, json_schema_extra=extra, **limits)
+def _field(section: str, about: str, default: Any = ..., *traits: Trait, replaces: str = "", **limits: Any) -> Any:
+    """`section` groups the field in the form. `replaces` lists the trainer's arguments that it stands for."""
+    facts: dict[str, Any] = {"section": section, "traits": list(traits), "replaces": replaces.split()}
+    return Field(default, description=about, json_schema_extra=facts, **limits)
 
 
 # fmt: off
@@ -41,65 +50,91 @@ class Config(pydantic.BaseModel):
 
     model_config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
 
-    model: str = _field("Model", "A Hub id or a folder. An adapter's id or folder finds its base.", min_length=1)
-    adapter: str | None = _field("Model", "An adapter or earlier run to continue. DPO's reference includes it.", None)
-    trust_remote_code: bool = _field("Model", "Allow the model's repository to run its own Python code.", False)
-    chat_template: str | None = _field("Model", "A Jinja template, or its file, in place of the tokenizer's.", None)
-    eos_token: str | None = _field("Model", "The token that ends an answer, in place of the tokenizer's.", None)
-    pad_token: str | None = _field("Model", "The padding token, in place of the tokenizer's.", None)
+    model: str = _field(
+        "Model", "A Hub id or a folder. An adapter's id or folder finds its base.", ..., "path", "tokens", min_length=1)
+    adapter: str | None = _field(
+        "Model", "An adapter or earlier run to continue. DPO's reference includes it.", None, "path", "tokens")
+    trust_remote_code: bool = _field(
+        "Model", "Allow the model's repository to run its own Python code.", False, "free", "tokens")
+    chat_template: str | None = _field(
+        "Model", "A Jinja template, or its file, in place of the tokenizer's.", None, "path", "tokens")
+    eos_token: str | None = _field(
+        "Model", "The token that ends an answer, in place of the tokenizer's.", None, "tokens")
+    pad_token: str | None = _field("Model", "The padding token, in place of the tokenizer's.", None, "tokens")
 
-    data: Any = _field("Data", "A file, a folder, a Hub id, a Dataset, a DataFrame or a list of dicts.")
-    split: str | None = _field("Data", "The split to train on, with an optional slice: train[:2000].", None)
-    columns: dict[str, Any] | None = _field("Data", "Which column is which, if the layout is not recognised.", None)
+    data: Any = _field(
+        "Data", "A file, a folder, a Hub id, a Dataset, a DataFrame or a list of dicts.", ..., "path", "pairs")
+    split: str | None = _field("Data", "The split to train on, with an optional slice: train[:2000].", None, "pairs")
+    columns: dict[str, Any] | None = _field(
+        "Data", "Which column is which, if the layout is not recognised.", None, "pairs")
     eval_fraction: Auto | Annotated[float, Field(ge=0, lt=1)] = _field(
-        "Data", "The share held out. auto is 5%, at most 200 pairs; 0 turns evaluation off.", "auto")
-    max_samples: PositiveInt | None = _field("Data", "Use only the first so many pairs.", None)
+        "Data", "The share held out. auto is 5%, at most 200 pairs; 0 turns evaluation off.", "auto", "pairs")
+    max_samples: PositiveInt | None = _field("Data", "Use only the first so many pairs.", None, "pairs")
     max_length: Annotated[int, Field(ge=8)] | None = _field(
-        "Data", "The most tokens in a prompt plus one answer. By default, the model's context.", None)
-    overlong: Literal["cut", "drop"] = _field("Data", "What happens to a pair that is longer than that.", "cut")
+        "Data", "The most tokens in a prompt plus one answer. By default, the model's context.", None, "pairs",
+        replaces="max_length")
+    overlong: Literal["cut", "drop"] = _field(
+        "Data", "What happens to a pair that is longer than that.", "cut", "pairs", replaces="truncation_mode")
 
-    method: Method = _field("Method", "ORPO needs no reference model; DPO stays close to the starting one.", "orpo")
+    method: MethodName = _field(
+        "Method", "ORPO needs no reference model; DPO stays close to the starting one.", "orpo", "tokens")
     beta: Auto | PositiveFloat = _field(
-        "Method", "The preference term's strength. auto is 0.1, or 2 for SimPO.", "auto",
-        ("orpo", "dpo", "simpo", "kto"))
-    loss_type: LossType = _field("Method", "The variant of DPO's loss, by TRL's name.", "sigmoid", ("dpo",))
+        "Method", "The preference term's strength. auto is 0.1, or 2 for SimPO.", "auto", "costless", replaces="beta")
+    loss_type: LossType = _field("Method", "The variant of DPO's loss, by TRL's name.", "sigmoid", replaces="loss_type")
     label_smoothing: float = _field(
-        "Method", "The share of preferences assumed to be wrong.", 0.0, ("dpo", "simpo"), ge=0, lt=0.5)
-    sft_weight: float = _field(
-        "Method", "The weight of an added likelihood loss on the chosen answer.", 0.0, ("dpo", "simpo"), ge=0)
-    simpo_gamma: float = _field("Method", "The reward margin that SimPO aims for.", 0.5, ("simpo",), ge=0)
+        "Method", "The share of preferences assumed to be wrong.", 0.0, replaces="label_smoothing", ge=0, lt=0.5)
+    sft_weight: float = _field("Method", "The weight of an added likelihood loss on the chosen answer.", 0.0, ge=0)
+    simpo_gamma: float = _field("Method", "The reward margin that SimPO aims for.", 0.5, "costless", ge=0)
 
-    learning_rate: Auto | PositiveFloat = _field("Training", "auto follows the method, and whether LoRA is on.", "auto")
-    epochs: PositiveFloat = _field("Training", "Passes over the data.", 1.0)
-    max_steps: PositiveInt | None = _field("Training", "Train this many optimiser steps, whatever epochs says.", None)
-    batch_size: PositiveInt = _field("Training", "Pairs per optimiser step, over all GPUs together.", 8)
-    seed: int = _field("Training", "Fixes the split, the order and the adapter's first values.", 42, ge=0, lt=2**32)
+    learning_rate: Auto | PositiveFloat = _field(
+        "Training", "auto follows the method, and whether LoRA is on.", "auto", "costless", replaces="learning_rate")
+    epochs: PositiveFloat = _field("Training", "Passes over the data.", 1.0, "costless", replaces="num_train_epochs")
+    max_steps: PositiveInt | None = _field(
+        "Training", "Train this many optimiser steps, whatever epochs says.", None, "costless", replaces="max_steps")
+    batch_size: PositiveInt = _field(
+        "Training", "Pairs per optimiser step, over all GPUs together.", 8,
+        replaces="per_device_train_batch_size gradient_accumulation_steps")
+    seed: int = _field(
+        "Training", "Fixes the split, the order and the adapter's first values.", 42, "pairs", "costless",
+        replaces="seed", ge=0, lt=2**32)
     trainer_args: dict[str, Any] = _field(
         "Training", "More TrainingArguments or TRL settings: scheduler, optimiser, report_to.", {})
 
     lora_r: NonNegativeInt = _field("LoRA", "The adapter's rank. 0 tunes every weight instead.", 16)
-    lora_alpha: Auto | PositiveFloat = _field("LoRA", "The adapter's scale. auto is twice the rank.", "auto")
+    lora_alpha: Auto | PositiveFloat = _field(
+        "LoRA", "The adapter's scale. auto is twice the rank.", "auto", "costless")
     lora_dropout: float = _field("LoRA", "Dropout on the adapter's input.", 0.0, ge=0, lt=1)
     target_modules: Literal["all-linear"] | Annotated[list[str], Field(min_length=1)] = _field(
         "LoRA", "The layers that get an adapter, such as q_proj, v_proj.", "all-linear")
 
-    num_processes: Auto | PositiveInt = _field("Hardware", "auto is one process per GPU, or one on a CPU.", "auto")
+    num_processes: Auto | PositiveInt = _field(
+        "Hardware", "auto is one process per GPU, or one on a CPU.", "auto", "free", replaces="use_cpu")
     strategy: Literal["auto", "ddp", "fsdp", "zero3"] = _field(
-        "Hardware", "ddp copies the weights to each GPU; fsdp and zero3 split them.", "auto")
+        "Hardware", "ddp copies the weights to each GPU; fsdp and zero3 split them.", "auto", replaces="fsdp deepspeed")
     quantization: Literal["auto", "none", "4bit", "8bit"] = _field("Hardware", "How frozen weights are stored.", "auto")
     precision: Literal["auto", "fp16", "bf16", "fp32"] = _field(
-        "Hardware", "auto is bf16 on cards that have it, fp16 on a T4, fp32 on a CPU.", "auto")
-    engine: Literal["auto", "packed", "trl"] = _field("Hardware", "auto is packed where it is exact, or trl.", "auto")
-    token_budget: Auto | PositiveInt = _field("Hardware", "The most tokens that a GPU works on at once.", "auto")
+        "Hardware", "auto is bf16 on cards that have it, fp16 on a T4, fp32 on a CPU.", "auto", replaces="fp16 bf16")
+    engine: Literal["auto", "packed", "trl"] = _field(
+        "Hardware", "auto is packed where it is exact, or trl.", "auto", replaces="packing precompute_ref_log_probs")
+    token_budget: Auto | PositiveInt = _field(
+        "Hardware", "The most tokens that a GPU works on at once.", "auto", "free")
     recompute: Literal["auto", "all", "offload"] | NonNegativeInt = _field(
-        "Hardware", "How many layers recompute their activations. offload is all, with inputs kept in RAM.", "auto")
-    ignore_plan: bool = _field("Hardware", "Start even if the memory plan says that the run will not fit.", False)
+        "Hardware", "How many layers recompute their activations. offload is all, with inputs kept in RAM.", "auto",
+        "free", replaces="gradient_checkpointing activation_checkpointing")
+    ignore_plan: bool = _field(
+        "Hardware", "Start even if the memory plan says that the run will not fit.", False, "free", "costless")
 
-    output_dir: str | None = _field("Saving", "The run folder. By default, one under nbkit-runs.", None)
-    save_steps: PositiveInt | None = _field("Saving", "Also save a checkpoint every so many steps.", None)
-    save_minutes: PositiveFloat = _field("Saving", "Save a checkpoint every so many minutes.", 10.0)
-    time_budget: float | str | None = _field("Saving", "Save and stop within this time, in seconds or as 11h.", None)
-    mirror_repo: str | None = _field("Saving", "A private Hub repository that keeps a copy of each checkpoint.", None)
+    output_dir: str | None = _field(
+        "Saving", "The run folder. By default, one under nbkit-runs.", None, "free", replaces="output_dir")
+    save_steps: PositiveInt | None = _field(
+        "Saving", "Also save a checkpoint every so many steps.", None, "free", "costless",
+        replaces="save_steps save_strategy save_total_limit save_only_model")
+    save_minutes: PositiveFloat = _field("Saving", "Save a checkpoint every so many minutes.", 10.0, "free", "costless")
+    time_budget: float | str | None = _field(
+        "Saving", "Save and stop within this time, in seconds or as 11h.", None, "free", "costless")
+    mirror_repo: str | None = _field(
+        "Saving", "A private Hub repository that keeps a copy of each checkpoint.", None, "free", "costless",
+        replaces="push_to_hub")
     # fmt: on
 
     def __init__(self, /, **fields: Any) -> None:
@@ -110,7 +145,7 @@ class Config(pydantic.BaseModel):
         else:
             problems = self._conflicts()
         if problems:
-            raise ConfigError("\n".join(f"`{name}` {problem}" for name, problem in problems.items()), problems)
+            raise fields_error(problems)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, getattr(self.replace(**{name: value}), name))
@@ -162,7 +197,7 @@ class Config(pydantic.BaseModel):
             return os.fspath(value)
         if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
             raise ValueError("cannot be true or false")
-        if isinstance(value, str | dict) and info.field_name != "data" and _HUB_TOKEN.search(repr(value)):
+        if isinstance(value, str | dict) and info.field_name != "data" and HUB_TOKEN.search(repr(value)):
             raise ValueError("holds a Hub token, which would be saved with the run. Set HF_TOKEN instead")
         return value
 
@@ -197,9 +232,9 @@ class Config(pydantic.BaseModel):
         """Values that are valid alone but would be ignored, or cannot work, beside the others."""
         problems = {}
         for name, field in type(self).model_fields.items():
-            methods = methods_using(name)
-            if methods and self.method not in methods and getattr(self, name) != field.default:
-                problems[name] = f"is for {' and '.join(methods)}, not {self.method}. Remove it or change `method`."
+            if not applies(name, self.method) and getattr(self, name) != field.default:
+                methods = " and ".join(methods_using(name))
+                problems[name] = f"is for {methods}, not {self.method}. Remove it or change `method`."
         if self.label_smoothing and self.loss_type not in _SMOOTHED_LOSSES:
             problems["label_smoothing"] = f"has no effect on the {self.loss_type} loss. Remove it or use sigmoid."
         if self.loss_type == "exo_pair" and not self.label_smoothing:
@@ -213,15 +248,40 @@ class Config(pydantic.BaseModel):
         return problems
 
 
-def methods_using(name: str) -> list[str]:
-    """The methods that a field belongs to; empty if it belongs to all."""
-    extra: Any = Config.model_fields[name].json_schema_extra
-    return list(extra["methods"])
+_FACTS: dict[str, Any] = {name: field.json_schema_extra for name, field in Config.model_fields.items()}
+MANAGED_TRAINER_ARGS = {argument: name for name, facts in _FACTS.items() for argument in facts["replaces"]}
+
+
+def settings_with(*traits: Trait) -> list[str]:
+    """The settings that have any of these traits."""
+    return [name for name, facts in _FACTS.items() if set(traits) & set(facts["traits"])]
 
 
 def section_of(name: str) -> str:
-    extra: Any = Config.model_fields[name].json_schema_extra
-    return str(extra["section"])
+    return _FACTS[name]["section"]
+
+
+def default_of(name: str) -> Any:
+    """None for a setting that is required."""
+    field = Config.model_fields[name]
+    return None if field.is_required() else field.default
+
+
+def takes_mapping(name: str) -> bool:
+    annotation = Config.model_fields[name].annotation
+    return any(get_origin(option) is dict for option in (annotation, *get_args(annotation)))
+
+
+def method_of(config: Config) -> Method:
+    return METHODS[config.method]
+
+
+def resolved(config: Config) -> Config:
+    """With a value for each "auto" that follows from the config alone. The plan settles the others."""
+    method = method_of(config)
+    values = {"learning_rate": method.lora_rate if config.lora_r else method.full_rate, "beta": method.beta}
+    values["lora_alpha"] = 2 * config.lora_r
+    return config.model_copy(update={name: value for name, value in values.items() if getattr(config, name) == "auto"})
 
 
 def as_config(config: Config | Mapping[str, Any] | str | os.PathLike[str] | None, **fields: Any) -> Config:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from nbkit.api import train
 from nbkit.config import Config
-from nbkit.defaults import DEMO_DATA, DEMO_MODEL
-from nbkit.hardware.gpus import read_gpus
 from nbkit.run import Run
+from nbkit.samples import DEMO_DATA, DEMO_MODEL
+from nbkit.system.gpus import read_gpus
 
 
 def demo(output_dir: str | None = None) -> Run:

@@ -1,6 +1,6 @@
 """The errors that users see. Each message says what happened, where, and what to change."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 
@@ -29,6 +29,27 @@ class RunError(NbkitError):
         self.log = log
 
 
+class PairTooLong(RunError):
+    """One pair does not fit in any way. Every rank raises it at once, so that the run can still be saved."""
+
+
+class NotPackable(Exception):
+    """Why a packed row would get a model wrong. It decides the engine, and reaches no user."""
+
+
+def named_error(names: Sequence[str]) -> type[NbkitError]:
+    """The first of these classes that this process knows, for an error that has come from another."""
+    known = [NbkitError]
+    for kind in known:
+        known += kind.__subclasses__()
+    by_name = {kind.__name__: kind for kind in known}
+    return next((by_name[name] for name in names if name in by_name), RunError)
+
+
 def field_error(name: str, problem: str) -> ConfigError:
     """For one wrong setting, which the form then flags. `problem` continues a sentence that starts with its name."""
-    return ConfigError(f"`{name}` {problem}", {name: problem})
+    return fields_error({name: problem})
+
+
+def fields_error(problems: Mapping[str, str]) -> ConfigError:
+    return ConfigError("\n".join(f"`{name}` {problem}" for name, problem in problems.items()), problems)

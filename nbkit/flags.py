@@ -4,12 +4,10 @@ import argparse
 import json
 from typing import Any
 
-from nbkit.config import Config, as_config, section_of
-
-_STRUCTURED = ("columns", "trainer_args")
+from nbkit.config import Config, as_config, section_of, takes_mapping
 
 
-def add_config_flags(parser: argparse.ArgumentParser, names: tuple[str, ...] | None = None) -> None:
+def add_config_flags(parser: argparse.ArgumentParser, names: list[str] | None = None) -> None:
     """A flag for each of `names`; by default for every field, beside an optional YAML file."""
     if names is None:
         parser.add_argument("config", nargs="?", help="a YAML config; flags override it")
@@ -21,7 +19,7 @@ def add_config_flags(parser: argparse.ArgumentParser, names: tuple[str, ...] | N
         if field.annotation is bool:
             options["action"] = argparse.BooleanOptionalAction
         else:  # other values stay text for Config to convert, so that its errors are the only ones
-            options |= {"type": _mapping, "metavar": "JSON"} if name in _STRUCTURED else {"metavar": "X"}
+            options |= {"type": _mapping, "metavar": "JSON"} if takes_mapping(name) else {"metavar": "X"}
         groups[section].add_argument(*dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"]), **options)
 
 

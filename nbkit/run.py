@@ -6,18 +6,21 @@ from typing import TYPE_CHECKING, Any
 
 from nbkit.config import Config
 from nbkit.errors import RunError
-from nbkit.following import follow
-from nbkit.runs import starting
-from nbkit.runs.folder import RunFolder
-from nbkit.runs.job import Job, Status
-from nbkit.runs.progress import Row
+from nbkit.inference.evaluation import evaluate
+from nbkit.inference.generation import GenerationTask
+from nbkit.jobs import starting
+from nbkit.jobs.job import Job, Status
+from nbkit.store.events import Row
+from nbkit.store.folder import RunFolder
+from nbkit.ui.follow import follow
+from nbkit.ui.results.answers_view import Generations
+from nbkit.ui.results.evaluation_view import Evaluation
+from nbkit.ui.status_line import wait_for
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from nbkit.experiments.evaluation import Evaluation
-    from nbkit.experiments.export import Format, Precision
-    from nbkit.experiments.generation import Generations
+    from nbkit.export.exporting import Format, Precision
 
 
 class Run:
@@ -112,19 +115,18 @@ class Run:
         split: str | None = None,
         columns: dict[str, Any] | None = None,
         max_samples: int | None = None,
-    ) -> "Evaluation":
+    ) -> Evaluation:
         """Score the model before and after this run, on its held-out pairs or on `data`."""
-        from nbkit.experiments.evaluation import evaluate
-
-        return evaluate(self._job.folder, data, split, columns, max_samples)
+        found = evaluate(self._job.folder, data, split, columns, max_samples, wait_for)
+        return Evaluation(found.source, found.records, found.notes)
 
     def generate(
         self, prompts: Any, *, max_new_tokens: int = 256, temperature: float = 0.0, seed: int = 0
-    ) -> "Generations":
+    ) -> Generations:
         """The model's answers before and after this run. A prompt is a text or a list of messages."""
-        from nbkit.experiments.generation import generate
-
-        return generate(self._job.folder, prompts, max_new_tokens, temperature, seed)
+        generating = GenerationTask(self._job.folder, prompts, max_new_tokens, temperature, seed)
+        wait_for(generating.task, "Generating")
+        return Generations(generating.answers())
 
     def export(
         self,
@@ -139,9 +141,9 @@ class Run:
         `base` is the unquantised model, if the run's own is stored quantised or has moved. `precision` is that of the
         merged weights; by default, the base's.
         """
-        from nbkit.experiments.export import export
+        from nbkit.export.exporting import export
 
-        return export(self._job.folder, path, format, base, precision)
+        return export(self._job.folder, path, format, base, precision, wait_for)
 
     def push_to_hub(
         self,
@@ -154,9 +156,9 @@ class Run:
         precision: "Precision" = "auto",
     ) -> str:
         """Upload what `export` writes, and return its address. A repository with files in it needs `overwrite`."""
-        from nbkit.experiments.upload import push_to_hub
+        from nbkit.export.upload import push_to_hub
 
-        return push_to_hub(self._job.folder, repo, format, private, overwrite, base, precision)
+        return push_to_hub(self._job.folder, repo, format, private, overwrite, base, precision, wait_for)
 
 
 def _table(rows: list[Row], first: list[str]) -> "pd.DataFrame":

@@ -4,7 +4,8 @@ import itertools
 import typing
 from pathlib import Path
 
-from nbkit.config import Config, methods_using, section_of
+from nbkit.config import Config, section_of
+from nbkit.methods import methods_using
 
 PAGE = Path(__file__).parents[1] / "docs" / "config.md"
 INTRODUCTION = """\

@@ -13,8 +13,8 @@ from pathlib import Path
 from playwright.sync_api import Locator, expect
 
 import nbkit
-from nbkit.defaults import DEMO_DATA, DEMO_MODEL
-from nbkit.hardware.gpus import read_gpus
+from nbkit.samples import DEMO_DATA, DEMO_MODEL
+from nbkit.system.gpus import read_gpus
 from tests.ui.lab import ROOT, Lab, chromium
 
 IMAGES = ROOT / "docs" / "images"

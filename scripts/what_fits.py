@@ -11,12 +11,12 @@ import numpy as np
 from transformers import AutoConfig
 
 from nbkit import Config
-from nbkit.models import ModelFiles
+from nbkit.formatting import GIB
+from nbkit.model.locating import ModelFiles
 from nbkit.planning import machines
 from nbkit.planning.choice import choose, largest
 from nbkit.planning.plan import Plan
-from nbkit.sizes import GIB
-from nbkit.training.planner import Planner
+from nbkit.planning.planner import Planner
 
 PAGE = Path(__file__).parents[1] / "docs" / "memory.md"
 TABLE = re.compile(r"(?<=<!-- what fits -->\n).*(?=<!-- end -->)", re.DOTALL)

@@ -4,6 +4,8 @@ import pytest
 
 from tests import tiny
 
+pytest_plugins = ["tests.trained_runs"]
+
 
 @pytest.fixture(scope="session", autouse=True)
 def own_environment(tmp_path_factory):

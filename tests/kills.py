@@ -8,8 +8,8 @@ import time
 import psutil
 
 import nbkit
-from nbkit.runs.folder import RunFolder
-from nbkit.runs.job import Job
+from nbkit.jobs.job import Job
+from nbkit.store.folder import RunFolder
 from tests.kernel import alive, wait_for
 from tests.ranks import assert_same_weights
 

@@ -4,9 +4,9 @@ import contextlib
 from dataclasses import dataclass
 
 import nbkit
-from nbkit.runs import starting
-from nbkit.runs.folder import RunFolder
-from nbkit.runs.progress import Progress
+from nbkit.jobs import starting
+from nbkit.store.folder import RunFolder
+from nbkit.store.progress import Progress
 
 
 @dataclass

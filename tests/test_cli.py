@@ -1,15 +1,11 @@
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import nbkit
 from nbkit.cli import main
 from scripts import config_reference
-from tests.ranks import train_all
-
-SHARED = Path(__file__).parents[2] / "shared" / "data"
 
 
 def test_train_takes_a_file_and_flags_and_the_other_commands_take_its_folder(tiny_model, pairs_file, tmp_path, capsys):
@@ -23,7 +19,9 @@ def test_train_takes_a_file_and_flags_and_the_other_commands_take_its_folder(tin
     assert run.config.trainer_args == {"adam_epsilon": 1e-6}
     for command in ("watch", "resume", "stop"):
         assert main([command, folder]) == 0
-        assert "finished" in capsys.readouterr().out.lower()
+        said = capsys.readouterr().out.replace(folder, "")
+        assert ("Finished 2 steps" if command != "stop" else ": finished") in said
+    assert len(nbkit.Run(folder).metrics) == 2
 
 
 @pytest.mark.parametrize(
@@ -52,13 +50,3 @@ def test_the_data_report_prints_on_an_ascii_terminal(pairs_file, monkeypatch):
 
 def test_the_settings_page_is_current():
     assert config_reference.PAGE.read_text() == config_reference.page()
-
-
-@pytest.mark.skipif(not SHARED.is_dir(), reason="needs the public sample files beside the checkout")
-def test_each_public_file_trains_a_step(tiny_model, tmp_path):
-    shared = {"model": tiny_model, "max_steps": 1, "batch_size": 2, "max_samples": 10, "eval_fraction": 0}
-    configs = {
-        path.name: nbkit.Config(**shared, data=path, output_dir=tmp_path / path.stem) for path in SHARED.glob("*.json*")
-    }
-    assert configs
-    assert {name: len(outcome.losses) for name, outcome in train_all(configs, 1).items()} == dict.fromkeys(configs, 1)

@@ -5,7 +5,7 @@ import pytest
 
 import nbkit
 from nbkit import Config, ConfigError
-from nbkit.durations import parse_duration
+from nbkit.formatting import parse_duration
 
 
 def config(**fields):

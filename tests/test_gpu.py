@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import nbkit
 from tests import tiny
 from tests.ranks import train_all
-from tests.training.layouts import LAYOUTS, attending_by
+from tests.training.packed.layouts import LAYOUTS, attending_by
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 

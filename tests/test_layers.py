@@ -1,52 +1,74 @@
-"""Imports run one way, and the kernel's side of the package never loads torch."""
+"""Imports run one way and are declared, and the kernel's side of the package never loads torch."""
 
 import ast
 import subprocess
 import sys
+from collections import Counter
+from importlib import metadata
 from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import nbkit
 
 PACKAGE = Path(nbkit.__file__).parent
+FILES = sorted(PACKAGE.rglob("*.py"))
 
 # Each may import those before it.
 ORDER = [
-    "version", "errors", "phrases", "sizes", "files", "durations", "config", "defaults", "flags", "models",
-    "hardware", "data", "planning", "runs", "training", "workers",
-    "ui", "following", "experiments", "run", "checkup", "api", "demo", "kaggle", "__init__", "cli", "__main__",
+    "version", "samples", "errors", "formatting", "system", "hub", "methods", "config", "settings", "flags",
+    "model", "data", "store", "training", "planning", "jobs", "inference", "export", "sweeps", "ui",
+    "run", "checkup", "api", "demo", "kaggle", "__init__", "cli", "__main__",
 ]  # fmt: skip
-IN_THE_KERNEL = ["runs", "planning", "hardware", "ui", "experiments", "api", "cli", "kaggle"]
+# What only a worker imports. Everything else must load without torch.
+IN_WORKERS = (
+    "training.", "model.adapters", "model.loading", "model.precision", "model.recomputation", "model.weight_files",
+    "model.ungrouped_attention", "data.tokenize.", "planning.tracing", "planning.planner", "planning.limits",
+    "planning.choice", "planning.fixes", "planning.reasons", "jobs.preparation", "jobs.preview_worker", "jobs.joined",
+    "inference.before_after", "inference.evaluation_worker", "inference.generation_worker", "export.merging",
+    "export.lora_updates", "checkup.", "__main__",
+)  # fmt: skip
 
 
-def part_of(path):
-    return path.relative_to(PACKAGE).with_suffix("").parts[0]
-
-
-def imported_parts(path):
+def imports(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom):
-            names = [f"{node.module}.{alias.name}" for alias in node.names]
-        else:
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        for package, _, rest in (name.partition(".") for name in names):
-            if package == "nbkit":
-                part = rest.partition(".")[0]
-                yield part if part in ORDER else "__init__"
+            yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+
+
+def parts_of(path):
+    return path.relative_to(PACKAGE).with_suffix("").parts
 
 
 def test_imports_run_one_way():
     upward = {
-        (str(path.relative_to(PACKAGE)), part)
-        for path in PACKAGE.rglob("*.py")
-        for part in imported_parts(path)
-        if ORDER.index(part) > ORDER.index(part_of(path))
+        (".".join(parts_of(path)), part)
+        for path in FILES
+        for package, *rest in imports(path)
+        if package == "nbkit"
+        if ORDER.index(part := rest[0] if rest and rest[0] in ORDER else "__init__") > ORDER.index(parts_of(path)[0])
     }
     assert not upward
 
 
 def test_the_kernels_side_imports_no_torch():
-    paths = [path for path in PACKAGE.rglob("*.py") if part_of(path) in IN_THE_KERNEL]
-    paths.append(PACKAGE / "checkup" / "__init__.py")  # which imports that package's half in the kernel
-    modules = [".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts) for path in paths]
-    code = f"import sys, {', '.join(name.removesuffix('.__init__') for name in modules)}; print('torch' in sys.modules)"
+    modules = [name.removesuffix(".__init__") for name in (".".join(parts_of(path)) for path in FILES)]
+    modules = [f"nbkit.{name}" for name in modules if not name.startswith((*IN_WORKERS, "__init__"))]
+    code = f"import sys, {', '.join(modules)}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+def test_every_library_that_is_imported_is_declared():
+    declared = {canonicalize_name(Requirement(line).name) for line in metadata.requires("nbkit-tune")}
+    providers = metadata.packages_distributions()
+    libraries = {name[0] for path in FILES for name in imports(path)} - sys.stdlib_module_names - {"nbkit"}
+    assert not {name for name in libraries if not declared & set(map(canonicalize_name, providers[name]))}
+
+
+def test_a_files_name_tells_it_from_the_others_and_hides_no_public_name():
+    names = Counter(path.stem for path in FILES if path.stem != "__init__")
+    assert [name for name, count in names.items() if count > 1] == []
+    assert not set(ORDER) & set(nbkit.__all__)

@@ -12,11 +12,11 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import nbkit
-from nbkit.files import read_json, write_json
+from nbkit.system.files import read_json, write_json
 from tests import faults, tiny
 from tests.ranks import assert_same_weights, train_all
 from tests.simulated_cuda import simulated_cuda
-from tests.training.layouts import attending_by
+from tests.training.packed.layouts import attending_by
 
 CASES = {
     "fp16": {},
@@ -30,8 +30,8 @@ PROMPTS = [[{"role": "user", "content": text}] for text in ("tea?", "red sun or 
 
 
 def use_result(folder):
-    from nbkit.training.afterwards.answering import answer
-    from nbkit.training.afterwards.scoring import score
+    from nbkit.inference.evaluation_worker import score
+    from nbkit.inference.generation_worker import answer
 
     return {
         "scores": [record[side] for record in score(folder, None)["records"] for side in ("base", "tuned")],

@@ -7,11 +7,11 @@ from functools import partial
 from pathlib import Path
 
 from nbkit.checkup import machine
+from nbkit.checkup.findings import Checkup, Finding, row, safe_to_paste
 from nbkit.checkup.launches import Check, in_ranks
-from nbkit.checkup.report import Checkup, Finding, row, safe_to_paste
 from nbkit.checkup.supervised import supervised_run
-from nbkit.hardware.gpus import read_gpus
-from nbkit.phrases import counted
+from nbkit.formatting import counted
+from nbkit.system.gpus import read_gpus
 
 # Each row's function in `trials`.
 _TRIALS = {
@@ -62,5 +62,4 @@ def _setting(cards: int) -> Finding:
 
 def _call(module: str, function: str, scratch: Path) -> Finding:
     """In a rank, which alone may import torch. A broken library thus fails a check, and not the doctor."""
-    finding: Finding = getattr(importlib.import_module(f"{__package__}.{module}"), function)(scratch)
-    return finding
+    return getattr(importlib.import_module(f"{__package__}.{module}"), function)(scratch)

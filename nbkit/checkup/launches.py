@@ -10,15 +10,16 @@ import re
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
+from unittest import mock
 
-from nbkit.checkup.report import Finding, combined
-from nbkit.durations import format_duration
+from nbkit.checkup.findings import Finding, combined
 from nbkit.errors import NbkitError, RunError
-from nbkit.runs import calls
-from nbkit.runs.events import Tail
-from nbkit.runs.job import Job
+from nbkit.formatting import format_duration
+from nbkit.jobs import calls
+from nbkit.jobs.job import Job
+from nbkit.store.event_log import Tail
 
 Check = Callable[[Path], Finding]  # every rank calls it with the scratch folder, and rank 0's finding counts
 
@@ -94,17 +95,9 @@ def cause_of_failure(job: Job) -> str:
     return "\n".join([*filter(None, message.splitlines()[:6]), *printed[-1:], *places[-1:]])
 
 
-@contextmanager
-def offline() -> Iterator[None]:
+def offline() -> AbstractContextManager[object]:
     """For processes started meanwhile. The Hub's client reads this on import, before a rank could set it."""
-    before = os.environ.get("HF_HUB_OFFLINE")
-    os.environ["HF_HUB_OFFLINE"] = "1"
-    try:
-        yield
-    finally:
-        del os.environ["HF_HUB_OFFLINE"]
-        if before is not None:
-            os.environ["HF_HUB_OFFLINE"] = before
+    return mock.patch.dict(os.environ, HF_HUB_OFFLINE="1")
 
 
 def _run_each(checks: dict[str, Check], scratch: Path) -> None:

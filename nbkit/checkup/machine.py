@@ -7,13 +7,13 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from nbkit.checkup.report import Finding
-from nbkit.defaults import DEMO_MODEL
-from nbkit.hardware.gpus import read_gpus
-from nbkit.hardware.host import read_host
-from nbkit.hardware.platforms import current_platform
-from nbkit.hardware.secrets import hub_token
-from nbkit.sizes import GIB, format_size
+from nbkit.checkup.findings import Finding
+from nbkit.formatting import GIB, format_size, share
+from nbkit.samples import DEMO_MODEL
+from nbkit.system.gpus import read_gpus
+from nbkit.system.host import read_host
+from nbkit.system.platforms import current_platform
+from nbkit.system.secrets import hub_token
 from nbkit.version import VERSION
 
 _LOW_DISK = 5 * GIB
@@ -52,23 +52,17 @@ def devices() -> Finding:
     lines = []
     for index, gpu in enumerate(gpus):
         capability = ".".join(map(str, gpu.capability)) if gpu.capability else "unknown"
-        lines.append(
-            f"GPU {index}: {gpu.name}, capability {capability}, {_size(gpu.used)} of {_size(gpu.total)} in use"
-        )
+        lines.append(f"GPU {index}: {gpu.name}, capability {capability}, {share(gpu.used, gpu.total)} in use")
     return "ok", "\n".join(lines)
 
 
 def host() -> Finding:
     reading = read_host(Path.cwd())
     text = (
-        f"{os.cpu_count()} cores, {_size(reading.ram_used)} of {_size(reading.ram_total)} RAM in use, "
-        f"{_size(reading.disk_free)} of disk free in the working folder"
+        f"{os.cpu_count()} cores, {format_size(reading.ram_used)} of {format_size(reading.ram_total)} RAM in use, "
+        f"{format_size(reading.disk_free)} of disk free in the working folder"
     )
     return "warn" if (reading.disk_free or 0) < _LOW_DISK else "ok", text
-
-
-def _size(size: int | None) -> str:
-    return "unknown" if size is None else format_size(size)
 
 
 def hub() -> Finding:

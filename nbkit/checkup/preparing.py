@@ -1,11 +1,11 @@
 """Preparing a run inside ranks that are already up, so that many small runs can share one launch."""
 
 from nbkit.errors import NbkitError
-from nbkit.runs.events import EventWriter
-from nbkit.runs.folder import RunFolder
+from nbkit.jobs.preparation import prepare
+from nbkit.store.event_log import EventWriter
+from nbkit.store.folder import RunFolder
 from nbkit.training import collectives
 from nbkit.training.reporter import Reporter
-from nbkit.workers.preparation import prepare
 
 
 def prepare_in_ranks(folder: RunFolder) -> Reporter:

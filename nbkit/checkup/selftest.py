@@ -7,8 +7,9 @@ import peft
 import torch
 import torch.distributed as dist
 
-from nbkit.checkup.report import Finding
-from nbkit.training import collectives, trl_engine  # noqa: F401 (a broken TRL shows on import)
+from nbkit.checkup.findings import Finding
+from nbkit.training import collectives
+from nbkit.training.trl import trainers  # noqa: F401 (a broken TRL shows on import)
 
 
 def self_test(scratch: Path) -> Finding:

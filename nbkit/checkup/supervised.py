@@ -3,12 +3,12 @@ and no run inside a shared launch goes that way."""
 
 from pathlib import Path
 
+from nbkit.checkup.findings import Finding
 from nbkit.checkup.launches import cause_of_failure, offline
-from nbkit.checkup.report import Finding
 from nbkit.config import Config
-from nbkit.durations import format_duration
 from nbkit.errors import NbkitError
-from nbkit.runs import starting
+from nbkit.formatting import format_duration
+from nbkit.jobs import starting
 
 _PATIENCE = 420  # seconds; the supervisor names a stall after 300
 

@@ -11,11 +11,12 @@ import torch
 import torch.distributed as dist
 
 from nbkit.checkup import device
-from nbkit.checkup.report import Finding, Verdict, combined
-from nbkit.checkup.training import ON_A_CARD, ON_A_CPU, PAIRS, STEPS, TINY, ShortRun
+from nbkit.checkup.findings import Finding, Verdict, combined
+from nbkit.checkup.short_runs import ON_A_CARD, ON_A_CPU, PAIRS, STEPS, TINY, ShortRun
+from nbkit.formatting import MIB, format_size
 from nbkit.planning.plan import Plan
-from nbkit.runs.progress import Progress, Row
-from nbkit.sizes import MIB, format_size
+from nbkit.store.events import Row
+from nbkit.store.progress import Progress
 from nbkit.training import collectives
 
 # How far losses and gradient norms may differ, as a share of the first step's.

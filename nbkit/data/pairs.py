@@ -7,11 +7,11 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nbkit.data.reader import PairReader
+from nbkit.data.formats.reader import ExampleReader
 from nbkit.data.report import describe_drops
 from nbkit.errors import DataError
-from nbkit.files import cache_dir
-from nbkit.phrases import counted
+from nbkit.formatting import counted
+from nbkit.system.files import cache_dir
 
 if TYPE_CHECKING:
     import datasets
@@ -26,12 +26,12 @@ class Pairs:
     up to 1,000 of each.
     """
 
-    def __init__(self, dataset: "datasets.Dataset", rows: list[int], reader: PairReader) -> None:
+    def __init__(self, dataset: "datasets.Dataset", rows: list[int], reader: ExampleReader) -> None:
         self.dataset = dataset
         self.rows = rows
         self.layout = reader.layout.name
-        self.warnings = reader.ledger.warnings()
-        self._drops = reader.ledger.drops()
+        self.warnings = reader.row_log.warnings()
+        self._drops = reader.row_log.drops()
         self.dropped = {drop.reason: drop.total for drop in self._drops}
         self.dropped_rows = {drop.reason: drop.rows for drop in self._drops}
 
@@ -60,20 +60,20 @@ def load_pairs(
     `split` may carry a slice, as in "train[:2000]". `columns` says which column is which where the layout is not
     recognised. In unpaired data with labels, each row has one answer, on the side that its label says.
     """
-    reader = PairReader(source, split, columns, max_samples, "kto")  # the method that takes both kinds of preference
+    reader = ExampleReader(source, split, columns, max_samples, "labels")  # which pairs give too
     rows: list[int] = []
     return Pairs(_as_dataset(_batches(reader, rows)), rows, reader)
 
 
-def _batches(reader: PairReader, rows: list[int]) -> Iterator[Any]:
+def _batches(reader: ExampleReader, rows: list[int]) -> Iterator[Any]:
     import pyarrow
 
     turns = pyarrow.list_(pyarrow.struct({"role": pyarrow.string(), "content": pyarrow.string()}))
     schema = pyarrow.schema(dict.fromkeys(("prompt", "chosen", "rejected"), turns))
-    pairs = iter(reader)
-    while batch := list(islice(pairs, 500)):
-        numbers, *columns = zip(*batch, strict=True)
-        rows += numbers
+    examples = iter(reader)
+    while batch := list(islice(examples, 500)):
+        columns = zip(*(example.columns for example in batch), strict=True)
+        rows += [example.row for example in batch]
         yield pyarrow.record_batch([pyarrow.array(column, turns) for column in columns], schema=schema)
 
 

@@ -1,20 +1,17 @@
 """What training will do to the data, as plain values and as text. Importing this loads no heavy library."""
 
-import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from nbkit.errors import DataError
-from nbkit.files import read_json, write_json
-from nbkit.phrases import abridged, counted
+from nbkit.formatting import abridged, counted, harmless
+from nbkit.system.files import read_record, write_json
 
 FORMAT_VERSION = 1
 
 _BAR_WIDTH = 30
 _SHOWN_CHARACTERS = 4000
-# Terminal escapes, and the marks that reorder the text around them.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class Drop(NamedTuple):
@@ -81,15 +78,8 @@ class DataReport:
     @classmethod
     def load(cls, path: Path) -> "DataReport":
         try:
-            saved = read_json(path)
-            version = saved.pop("version")
-            if version != FORMAT_VERSION:
-                raise DataError(f"{path} has format {version}; this nbkit reads {FORMAT_VERSION}. Upgrade nbkit.")
-            for name, kind in (("dropped", Drop), ("histogram", Bin), ("longest", LongRow), ("limits", Limit)):
-                saved[name] = [kind(*item) for item in saved[name]]
-            saved["sample"] = {side: [Span(*span) for span in spans] for side, spans in saved["sample"].items()}
-            return cls(**saved)
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            return read_record(path, cls, FORMAT_VERSION)
+        except (OSError, ValueError) as error:
             raise DataError(f"Cannot read the data report {path} ({error}). Start the run again.") from None
 
     def summary(self) -> str:
@@ -134,11 +124,6 @@ class DataReport:
             f"{low:>9,} - {high:<9,} {'█' * -(-total * _BAR_WIDTH // max(tallest, 1)):<{_BAR_WIDTH}} {total:,}"
             for low, high, total in self.histogram
         ]
-
-
-def harmless(text: str) -> str:
-    """The text with its control characters spelled out, so that it cannot steer a terminal."""
-    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def describe_rows(rows: list[int], total: int) -> str:

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nbkit.config import Config
+from nbkit.config import Config, settings_with
 from nbkit.errors import ConfigError
-from nbkit.files import staged, write_json
-from nbkit.hardware.secrets import redact
+from nbkit.formatting import MIB, format_size
 from nbkit.kaggle import notebook, payload, wheel
 from nbkit.kaggle.mounts import ARCHIVE, INPUTS
+from nbkit.kaggle.notebook_run import default_folder
 from nbkit.kaggle.offline import PYTHON, download_missing
-from nbkit.kaggle.session import default_folder
-from nbkit.sizes import MIB, format_size
+from nbkit.system.files import staged, write_json
+from nbkit.system.secrets import redact
 
 _OWNER = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
 _SLUG = r"[a-z0-9]+(?:-[a-z0-9]+)*"
@@ -144,7 +144,7 @@ def default_name(config_file: str | None, config: Config) -> str:
 def _attached_sources(config: Config) -> dict[str, list[str]]:
     """What has to be attached for the config's own /kaggle/input paths to exist."""
     sources: dict[str, list[str]] = {kind: [] for kind in _SOURCE_PARTS}
-    for name in ("model", "adapter", "data", "chat_template"):
+    for name in settings_with("path"):
         if payload.is_attached(path := getattr(config, name)):
             kind, *parts = Path(path).relative_to(INPUTS).parts or [""]
             if kind not in _SOURCE_PARTS or len(parts) < _SOURCE_PARTS[kind]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nbkit.errors import ConfigError
-from nbkit.files import cache_dir, staged
+from nbkit.system.files import cache_dir, staged
 
 INPUTS = "/kaggle/input"
 ARCHIVE = "inputs"  # the stem of the zip in a bundle's dataset, and so the folder that Kaggle unpacks it into

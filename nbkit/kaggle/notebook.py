@@ -1,13 +1,10 @@
 """The notebook that runs a config on Kaggle."""
 
 import json
-from collections.abc import Sequence
 from typing import Any
 
 from nbkit.config import Config
 from nbkit.kaggle.mounts import INPUTS
-
-Cell = dict[str, Any]
 
 # It runs before nbkit is there, so it can use nothing of it.
 INSTALL = """\
@@ -45,9 +42,15 @@ def for_config(config: Config) -> dict[str, Any]:
     settings = [f'    "{name}": {_literal(value)},' for name, value in config if value != fields[name].default]
     parameters = ["SETTINGS = {", *settings, "}"]
     training = f'import nbkit.kaggle\n\nrun = nbkit.kaggle.train(**SETTINGS, inputs="{INPUTS}")\nrun'
-    return document(
-        [markdown(_INTRODUCTION), code("\n".join(parameters), "parameters"), code(INSTALL, "install"), code(training)]
-    )
+    cells = [("markdown", _INTRODUCTION, ""), ("code", "\n".join(parameters), "parameters")]
+    cells += [("code", INSTALL, "install"), ("code", training, "")]
+    kernel = {"display_name": "Python 3", "language": "python", "name": "python3"}
+    return {
+        "cells": [_cell(number, *cell) for number, cell in enumerate(cells)],
+        "metadata": {"kernelspec": kernel, "language_info": {"name": "python"}},
+        "nbformat": 4,
+        "nbformat_minor": 5,
+    }
 
 
 def _literal(value: Any) -> str:
@@ -55,20 +58,6 @@ def _literal(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False) if isinstance(value, str) and value.isprintable() else repr(value)
 
 
-def markdown(text: str) -> Cell:
-    return {"cell_type": "markdown", "metadata": {}, "source": text.splitlines(keepends=True)}
-
-
-def code(text: str, tag: str | None = None) -> Cell:
-    cell = {**markdown(text), "cell_type": "code", "metadata": {"tags": [tag]} if tag else {}}
-    return {**cell, "execution_count": None, "outputs": []}
-
-
-def document(cells: Sequence[Cell]) -> dict[str, Any]:
-    kernel = {"display_name": "Python 3", "language": "python", "name": "python3"}
-    return {
-        "cells": [{**cell, "id": f"cell-{number}"} for number, cell in enumerate(cells)],
-        "metadata": {"kernelspec": kernel, "language_info": {"name": "python"}},
-        "nbformat": 4,
-        "nbformat_minor": 5,
-    }
+def _cell(number: int, kind: str, text: str, tag: str) -> dict[str, Any]:
+    cell = {"cell_type": kind, "metadata": {"tags": [tag]} if tag else {}, "source": text.splitlines(keepends=True)}
+    return cell | ({"execution_count": None, "outputs": []} if kind == "code" else {}) | {"id": f"cell-{number}"}

@@ -1,11 +1,11 @@
 """The wheels that a Kaggle notebook needs when its internet is off: those that the image lacks or has too old."""
 
-import email
 import subprocess
 import sys
 import tempfile
 import zipfile
 from collections.abc import Iterable
+from importlib import metadata
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -13,7 +13,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from nbkit.errors import NbkitError
-from nbkit.hardware.secrets import redact
+from nbkit.system.secrets import redact
 
 PYTHON = "3.13"
 
@@ -22,10 +22,10 @@ PYTHON = "3.13"
 IMAGE = {
     "accelerate": "1.14", "aiohttp": "3.11", "charset-normalizer": "3.4", "cloudpickle": "3.1", "datasets": "4.0",
     "dill": "0.3.8", "filelock": "3.16", "fsspec": "2025.3.0", "httpx": "0.28", "huggingface-hub": "1.5",
-    "ipywidgets": "7.7.1", "jinja2": "3.1", "multiprocess": "0.70.16", "numpy": "2.0", "openpyxl": "3.1",
-    "packaging": "24", "pandas": "2.2", "peft": "0.20", "psutil": "5.9.5", "pyarrow": "18", "pydantic": "2.11",
-    "pyyaml": "6.0.2", "requests": "2.32.3", "safetensors": "0.8", "tqdm": "4.67", "transformers": "5.15",
-    "xxhash": "3.5",
+    "ipython": "7.34", "ipywidgets": "7.7.1", "jinja2": "3.1", "multiprocess": "0.70.16", "numpy": "2.0",
+    "openpyxl": "3.1", "packaging": "24", "pandas": "2.2", "peft": "0.20", "psutil": "5.9.5", "pyarrow": "18",
+    "pydantic": "2.11", "pyyaml": "6.0.2", "requests": "2.32.3", "safetensors": "0.8", "tokenizers": "0.22",
+    "tqdm": "4.67", "transformers": "5.15", "typing-extensions": "4.12", "xxhash": "3.5",
 }  # fmt: skip
 # Releases that are known to suit the rest of the image. The newest may want more of it replaced.
 # peft always travels: no image has 0.22, and earlier releases fail on the image's torchao 0.10.
@@ -71,6 +71,5 @@ def _download(requirement: str, folder: Path, python: str) -> Path:
 
 
 def _requirements_of(wheel: Path) -> list[Requirement]:
-    with zipfile.ZipFile(wheel) as opened:
-        name = next(name for name in opened.namelist() if name.count("/") == 1 and name.endswith(".dist-info/METADATA"))
-        return list(map(Requirement, email.message_from_bytes(opened.read(name)).get_all("Requires-Dist", [])))
+    described = next(path for path in zipfile.Path(wheel).iterdir() if path.name.endswith(".dist-info"))
+    return list(map(Requirement, metadata.PathDistribution(described).requires or []))

@@ -1,27 +1,28 @@
 """The local files that a config names, as one zip: the client skips subfolders, but Kaggle unpacks a zip."""
 
-import gzip
 import json
 import os
 import tempfile
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import IO, cast
+from typing import IO
 
 import huggingface_hub
 
-from nbkit import models
 from nbkit.config import Config
-from nbkit.data import local, sources
-from nbkit.data.ledger import Ledger
-from nbkit.data.rows import read_rows
+from nbkit.data.readers import local_files, sources
+from nbkit.data.readers.paths import check_source
+from nbkit.data.readers.rows import read_rows
+from nbkit.data.readers.text_files import open_bytes
+from nbkit.data.row_log import RowLog
 from nbkit.errors import ConfigError, DataError
-from nbkit.files import is_local, is_path
-from nbkit.hardware.secrets import hub_token
 from nbkit.kaggle.mounts import INPUTS
+from nbkit.model import locating
+from nbkit.system.files import is_local, is_path
+from nbkit.system.secrets import hub_token
 
-_SAVED_DATASET_FILES = ("state.json", "dataset_info.json", local.SPLIT_LIST)
+_SAVED_DATASET_FILES = ("state.json", "dataset_info.json", local_files.SPLIT_LIST)
 _CREDENTIALS = ("kaggle.json", "credentials.json")
 _BLOCK = 2**22
 
@@ -56,7 +57,7 @@ def _weights(config: Config, mount: str, offline: bool) -> tuple[Config, Members
     waiting = {"model": config.model, "adapter": config.adapter}
     for role in ("model", "adapter"):
         folder = _folder_to_send(waiting[role], role, offline)
-        if role == "model" and folder and models.is_adapter(folder) and not config.adapter:
+        if role == "model" and folder and locating.is_adapter(folder) and not config.adapter:
             # The adapter's record of its base is a path on this machine, so both are named outright.
             base = json.loads((folder / "adapter_config.json").read_bytes()).get("base_model_name_or_path")
             if not base:
@@ -72,15 +73,15 @@ def _weights(config: Config, mount: str, offline: bool) -> tuple[Config, Members
 def _folder_to_send(name: str | None, role: str, offline: bool) -> Path | None:
     if not name or is_attached(name):
         return None
-    return models.whole_folder(name, f"`{role}`") if offline or is_local(name) or is_path(name) else None
+    return locating.whole_folder(name, f"`{role}`") if offline or is_local(name) or is_path(name) else None
 
 
 def _model_files(folder: Path) -> list[Path]:
     """What loading reads. Optimiser states are large, and training_args.bin can hold a token."""
-    weights = models.weight_files(folder)
+    weights = locating.weight_files(folder)
     if not weights:
         raise ConfigError(f"{folder} has no safetensors or PyTorch weights. Name a model or an adapter that has.")
-    small = [path for pattern in models.SMALL_FILES for path in folder.glob(pattern) if not path.name.startswith(".")]
+    small = [path for pattern in locating.SMALL_FILES for path in folder.glob(pattern) if not path.name.startswith(".")]
     return sorted(small) + weights
 
 
@@ -88,11 +89,11 @@ def _data(config: Config, mount: str, offline: bool, scratch: Path, leave_out: P
     if is_attached(config.data):
         return config, {}
     if isinstance(config.data, str):
-        sources.check_source(config.data)
+        check_source(config.data)
         if not is_local(config.data):
             if not offline:
                 return config, {}
-            rows = (row.cells for row in read_rows(config.data, config.split, Ledger()))
+            rows = (row.cells for row in read_rows(config.data, config.split, RowLog()))
             config = config.replace(data=sources.store(rows, scratch), split=None)
     else:
         config = config.replace(data=sources.store(config.data, scratch))
@@ -100,7 +101,7 @@ def _data(config: Config, mount: str, offline: bool, scratch: Path, leave_out: P
     if not path.is_dir():
         name = f"data/{_unzipped(path.name)}"
         return config.replace(data=f"{mount}/{name}"), {name: path}
-    files = [file for file in local.data_files(path) if not file.is_relative_to(leave_out)]
+    files = [file for file in local_files.data_files(path) if not file.is_relative_to(leave_out)]
     if not files:
         raise DataError(f"The folder {path} holds no data file. Check the path.")
     files += [file for name in _SAVED_DATASET_FILES for file in path.rglob(name)]
@@ -125,14 +126,10 @@ def _write(archive: Path, members: Members) -> None:
             member.external_attr = 0o100644 << 16
             member.compress_type = zipfile.ZIP_DEFLATED if name.startswith("data/") else zipfile.ZIP_STORED
             try:
-                with _open(path) as source, opened.open(member, "w", force_zip64=True) as target:
+                with open_bytes(path) as source, opened.open(member, "w", force_zip64=True) as target:
                     _copy(source, target, secrets, path)
             except (OSError, EOFError) as error:
                 raise DataError(f"Cannot add {path} to the dataset: {error}. Check the file and the disk.") from None
-
-
-def _open(path: Path) -> IO[bytes]:
-    return cast(IO[bytes], gzip.open(path)) if _unzipped(path.name) != path.name else path.open("rb")
 
 
 def _own_secrets() -> list[bytes]:

@@ -7,10 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 
-class Unpackable(Exception):
-    """Why the packed engine cannot run a model, where that shows without its weights."""
-
-
 class Load(NamedTuple):
     """The sizes of a micro-batch. Every tensor of a pass is proportional to one of them."""
 
@@ -43,9 +39,6 @@ class Weights:
     linear: int = 0  # that bitsandbytes quantises
     adapter: int = 0
 
-    def __add__(self, other: "Weights") -> "Weights":
-        return Weights(self.plain + other.plain, self.linear + other.linear, self.adapter + other.adapter)
-
 
 @dataclass(frozen=True)
 class Anatomy:
@@ -62,7 +55,7 @@ class Anatomy:
     stored: str | None  # "4bit" or "8bit" for a checkpoint that is quantised already
     double_quantised: bool
     file_bytes: int  # about the size of the checkpoint
-    # By engine, precision, whether layers are recomputed and whether on a GPU. It may raise Unpackable.
+    # By engine, precision, whether layers are recomputed and whether on a GPU. It may raise NotPackable.
     trace: Callable[[str, str, bool, bool], Trace]
     warnings: list[str]
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from nbkit.errors import ConfigError, field_error
-from nbkit.planning.anatomy import Unpackable
-from nbkit.planning.engines import why_not_packed
-from nbkit.planning.memory import Case
-from nbkit.planning.settings import Settings
+from nbkit.config import method_of
+from nbkit.errors import ConfigError, NotPackable, field_error
+from nbkit.planning.footprint import Case
+from nbkit.planning.limits import check_shardable, why_not_packed
+from nbkit.settings import Settings
 
 CPU_BUDGET = 2048  # larger micro-batches are no faster on a CPU
 GPU_BUDGET = 8192  # nor on a GPU beyond about this
@@ -33,7 +33,7 @@ def why_trl(case: Case) -> str | None:
         return reason
     try:
         case.model.trace("packed", _precision(case), case.config.recompute not in ("auto", 0), not case.machine.is_cpu)
-    except Unpackable as unpackable:
+    except NotPackable as unpackable:
         return str(unpackable)
     return None
 
@@ -59,7 +59,7 @@ def _placements(case: Case) -> Iterator[Settings]:
             token_budget=1, layers=case.model.layers, recompute=0, offload=False, probe=True,
         )  # fmt: skip
         try:
-            case.check_shardable(config, settings)
+            check_shardable(config, settings, case.files)
         except ConfigError:
             if place == 0:  # this is what was asked for; the others are the planner's own ideas
                 raise
@@ -72,6 +72,8 @@ def _engine(case: Case) -> Any:
     reason = '`engine="trl"` is set' if config.engine == "trl" else why_trl(case)
     if not reason:
         return "packed"
+    if not method_of(config).trainer:
+        raise field_error("method", f"is {config.method}, which TRL has no trainer for, and {reason}.")
     if config.engine == "packed":
         raise field_error(
             "engine", f'is "packed", but this run cannot be packed exactly: {reason}. Use `engine="auto"`.'

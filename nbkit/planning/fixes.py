@@ -6,24 +6,24 @@ from typing import Any
 
 from nbkit.config import Config
 from nbkit.errors import ConfigError
+from nbkit.formatting import MIB, format_size
 from nbkit.planning import machines
 from nbkit.planning.anatomy import Anatomy
 from nbkit.planning.choice import choose, largest
-from nbkit.planning.memory import Case
+from nbkit.planning.footprint import Case
 from nbkit.planning.plan import Fix
-from nbkit.sizes import MIB, format_size
+from nbkit.settings import PLANNED
 
-_LOOSENED = ("token_budget", "recompute", "quantization", "strategy", "precision", "engine")
 _LENGTH_STEP = 64
 _CARD_GIB = (16, 24, 40, 48, 80, 141)
 _LEAST_HELD = 64 * MIB
 
 
-def find_fixes(case: Case, examine: Callable[[Config], Anatomy], kept: tuple[str, ...]) -> list[Fix]:
+def find_fixes(case: Case, examine: Callable[[Config], Anatomy], kept: list[str]) -> list[Fix]:
     """`kept` names the settings that have to stay. If the weights' form is among them, the run has begun."""
     begun = "quantization" in kept
     fixes = [] if begun else list(_shorter(case))
-    fixes += _looser(case, tuple(name for name in _LOOSENED if name not in kept))
+    fixes += _looser(case, [name for name in reversed(PLANNED) if name not in (*kept, "num_processes")])
     if not begun:
         fixes += _fewer_trained(case, examine)
     return [*fixes, *_more_room(case)]
@@ -52,7 +52,7 @@ def _shorter(case: Case) -> Iterator[Fix]:
         yield Fix(changes, f"{_set(changes)}, which {verb} {over:,} of {len(lengths):,} pairs.")
 
 
-def _looser(case: Case, names: tuple[str, ...]) -> list[Fix]:
+def _looser(case: Case, names: list[str]) -> list[Fix]:
     """Hand settings back to the planner: one if that is enough, or else the fewest that are."""
     config = case.config
     every = {name: "auto" for name in names if getattr(config, name) != "auto"}
@@ -69,7 +69,7 @@ def _looser(case: Case, names: tuple[str, ...]) -> list[Fix]:
 
 def _fewer_trained(case: Case, examine: Callable[[Config], Anatomy]) -> Iterator[Fix]:
     config = case.config
-    if case.continues_adapter or 0 < config.lora_r <= 8:
+    if case.files.adapter or 0 < config.lora_r <= 8:
         return
     changes = {"lora_r": 16 if config.lora_r == 0 or config.lora_r > 32 else 8}
     if _fits(replace(case, model=examine(config.replace(**changes))), **changes):

@@ -10,11 +10,10 @@ import huggingface_hub
 from huggingface_hub import constants as hub
 
 from nbkit.errors import ConfigError, field_error
-from nbkit.hardware.gpus import Gpu
-from nbkit.hardware.host import Host, read_host
-from nbkit.hardware.platforms import current_platform
-from nbkit.phrases import counted
-from nbkit.sizes import GIB, MIB
+from nbkit.formatting import GIB, MIB, counted
+from nbkit.system.gpus import Gpu
+from nbkit.system.host import Host, read_host
+from nbkit.system.platforms import current_platform
 
 Hardware = str | tuple[int, float] | None
 

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nbkit.errors import ConfigError
-from nbkit.files import read_json, write_json
-from nbkit.phrases import counted
-from nbkit.planning.settings import Settings
-from nbkit.sizes import format_size
+from nbkit.formatting import counted, format_size
+from nbkit.settings import Settings
+from nbkit.system.files import read_record, write_json
 
 FORMAT_VERSION = 1
 
@@ -47,7 +46,6 @@ class Plan:
     fixes: list[Fix] = field(default_factory=list)  # any one of them is enough
     warnings: list[str] = field(default_factory=list)
     basis: dict[str, Any] = field(default_factory=dict)  # what it was made for, to compare with on resuming
-    quantisable: bool = True  # whether fewer bits would make the weights much smaller
 
     @property
     def fits(self) -> bool:
@@ -97,13 +95,8 @@ class Plan:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":
         try:
-            saved = read_json(Path(path))
-            version = saved.pop("version")
-            if version != FORMAT_VERSION:
-                raise ConfigError(f"{path} has format {version}; this nbkit reads {FORMAT_VERSION}. Upgrade nbkit.")
-            nested = {"settings": Settings(**saved["settings"]), "fixes": [Fix(*fix) for fix in saved["fixes"]]}
-            return cls(**saved | nested)
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            return read_record(Path(path), cls, FORMAT_VERSION)
+        except (OSError, ValueError) as error:
             raise ConfigError(f"Cannot read the plan {path} ({error}). Make it again with `nbkit plan`.") from None
 
     def _bar(self) -> str:

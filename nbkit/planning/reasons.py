@@ -3,11 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
+from nbkit.config import method_of
 from nbkit.errors import ConfigError
+from nbkit.formatting import format_size
 from nbkit.planning.choice import CPU_BUDGET, GPU_BUDGET, why_trl
-from nbkit.planning.memory import Case
-from nbkit.planning.settings import Settings
-from nbkit.sizes import format_size
+from nbkit.planning.footprint import Case
+from nbkit.planning.limits import check_shardable
+from nbkit.settings import Settings
 
 
 def values(settings: Settings) -> dict[str, str]:
@@ -70,7 +72,7 @@ def _strategy(case: Case, settings: Settings) -> str:
     if case.fits(settings):
         return "a whole copy fits on each GPU, so only gradients pass between them"
     try:
-        case.check_shardable(case.config, replace(settings, strategy="fsdp"))
+        check_shardable(case.config, replace(settings, strategy="fsdp"), case.files)
     except ConfigError as refusal:
         return f"it {refusal.fields['strategy'].rstrip('.')}"
     return "sharding would save nothing"
@@ -85,7 +87,7 @@ def _recompute(case: Case, settings: Settings) -> str:
 
 
 def _token_budget(case: Case, settings: Settings) -> str:
-    if settings.engine == "trl" and case.config.method != "sft":
+    if settings.engine == "trl" and method_of(case.config).takes != "answers":
         return "not used, since TRL's trainer takes a fixed number of pairs at a time"
     longest = int(case.data.tokens.max())
     alone = f"; a longer pair (they go up to {longest:,}) runs alone" if longest > settings.token_budget else ""

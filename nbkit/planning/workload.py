@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from nbkit.config import Config
+from nbkit.config import Config, method_of
 from nbkit.planning.anatomy import Anatomy, Load
 
 _PADDED = 0.85  # the packed engine's attention pads a sequence that has this share of the other's length
@@ -45,7 +45,7 @@ class Workload:
     def padded(self, config: Config, ranks: int, budget: int) -> Load:
         """The trl engine's longest batch: rows of prompt and answer, padded to one length."""
         share = max(config.batch_size // ranks, 1)
-        if config.method == "sft":
+        if method_of(config).takes == "answers":
             most = max(budget // self.longest, 1)
             rows = max(size for size in range(1, share + 1) if share % size == 0 and size <= most)
         else:
@@ -57,7 +57,7 @@ class Workload:
         """These pairs together, scaled down to `most` tokens if they have more."""
         tokens = int(self.tokens[pairs].sum())
         scale = min(most / tokens, 1)
-        scored = scale * (tokens if config.method == "orpo" else int(self.lengths[1:, pairs].sum()))
+        scored = scale * (tokens if method_of(config).scores_prompt else int(self.lengths[1:, pairs].sum()))
         slots = scale * int(self._slots[pairs].sum())
         queries = min(_QUERY_BLOCK, int(self.sequences[pairs].max()))
         return Load(1, scale * tokens, slots, scored, min(scored, model.head_rows), slots * queries)

@@ -5,10 +5,9 @@ import difflib
 import math
 from typing import Any
 
-from nbkit import defaults
-from nbkit.config import Config
+from nbkit.config import Config, resolved
 from nbkit.errors import ConfigError
-from nbkit.runs.folder import RunFolder
+from nbkit.store.folder import RunFolder
 from nbkit.training import collectives
 
 
@@ -27,7 +26,7 @@ def build_arguments(kind: Any, config: Config, folder: RunFolder, steps: int, **
     shared = {
         "output_dir": str(folder.path / "trainer"),
         "run_name": folder.path.name,
-        "learning_rate": defaults.learning_rate(config),
+        "learning_rate": resolved(config).learning_rate,
         "max_steps": steps,
         "warmup_steps": steps // 20,
         "seed": config.seed,

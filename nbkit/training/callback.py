@@ -7,6 +7,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from nbkit.errors import NbkitError
+from nbkit.store.events import Begin, Evaluated, Event, Step
 from nbkit.training import collectives
 from nbkit.training.reporter import Reporter
 
@@ -16,7 +17,7 @@ class Callback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._started, self._first_step = time.monotonic(), state.global_step
-        self._write("begin", step=state.global_step, total_steps=state.max_steps)
+        self._write(Begin(step=state.global_step, total_steps=state.max_steps))
         _reporter().phase("training")
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
@@ -32,16 +33,16 @@ class Callback(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         metrics = {**numbers(logs), "step": state.global_step}
         if "eval_loss" in metrics:
-            self._write("evaluation", metrics=metrics)
+            self._write(Evaluated(metrics))
         elif "loss" in metrics:
-            self._write("step", metrics={**metrics, "elapsed": time.monotonic() - self._started})
+            self._write(Step({**metrics, "elapsed": time.monotonic() - self._started}))
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         _reporter().phase("saving" if _reporter().folder.stop_file.exists() else "running")
 
-    def _write(self, kind: str, **fields: Any) -> None:
+    def _write(self, event: Event) -> None:
         if _reporter().rank == 0:
-            _reporter().events.write(kind, **fields)
+            _reporter().events.write(event)
 
 
 def numbers(logs: Mapping[str, Any]) -> dict[str, float]:

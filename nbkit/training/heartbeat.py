@@ -12,8 +12,9 @@ from typing import Any
 import psutil
 import torch
 
-from nbkit.runs.events import EventWriter
-from nbkit.sizes import MIB
+from nbkit.formatting import MIB
+from nbkit.store.event_log import EventWriter
+from nbkit.store.events import Memory
 from nbkit.training import collectives
 
 _INTERVAL = 1.0
@@ -55,9 +56,9 @@ class Heartbeat:
 
     def _beat(self) -> None:
         with contextlib.suppress(OSError):  # a full disk is for the main thread to report
-            self._events.write("memory", **self._memory(), idle=round(self._idle()), waiting=collectives.is_waiting())
+            self._events.write(Memory(**self._memory(), idle=round(self._idle()), waiting=collectives.is_waiting()))
 
-    def _memory(self) -> dict[str, int | None]:
+    def _memory(self) -> dict[str, Any]:
         reading = {"rss": self._process.memory_info().rss, "weights": self._weights, "optimizer": self._optimizer}
         if self._device.type == "cpu":
             unit = 1 if sys.platform == "darwin" else 1024

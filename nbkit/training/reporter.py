@@ -3,14 +3,14 @@
 import contextlib
 import sys
 import traceback
-from dataclasses import asdict
 from typing import TYPE_CHECKING, ClassVar
 
-from nbkit.errors import RunError
-from nbkit.planning.settings import Settings
-from nbkit.runs.events import EventWriter
-from nbkit.runs.folder import RunFolder
-from nbkit.runs.processes import ProcessId
+from nbkit.errors import NbkitError, RunError
+from nbkit.settings import Settings
+from nbkit.store.event_log import EventWriter
+from nbkit.store.events import Failure, Joined, Phase, Raised
+from nbkit.store.folder import RunFolder
+from nbkit.system.processes import ProcessId
 
 if TYPE_CHECKING:
     import torch
@@ -42,12 +42,12 @@ class Reporter:
 
         card = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
         name, uuid = (card.name, f"GPU-{card.uuid}") if card else ("cpu", None)
-        self.events.write("rank", process=asdict(ProcessId.of()), device=name, uuid=uuid)
+        self.events.write(Joined(process=ProcessId.of(), device=name, uuid=uuid))
         self._heartbeat = Heartbeat(self.events, device)
         Reporter.current = self
 
     def phase(self, name: str) -> None:
-        self.events.write("phase", phase=name)
+        self.events.write(Phase(name))
         self.pulse()
 
     def pulse(self) -> None:
@@ -73,8 +73,7 @@ class Reporter:
 def report_error(events: EventWriter, error: BaseException) -> None:
     text = "".join(traceback.format_exception(error))
     print(text, file=sys.stderr)
-    name, settings = (
-        ("RunError", asdict(error.settings)) if isinstance(error, Restart) else (type(error).__name__, None)
-    )
+    settings = error.settings if isinstance(error, Restart) else None
+    failure = Failure.of(error, events.rank) if isinstance(error, NbkitError) else None
     with contextlib.suppress(OSError):  # on a full disk the supervisor has the exit code to go by
-        events.write("error", error=name, message=str(error), traceback=text, settings=settings)
+        events.write(Raised(type(error).__name__, str(error), text, settings, failure))

@@ -1,13 +1,12 @@
 """Writing what a run is for: a standard PEFT adapter, or a whole model, with its tokenizer."""
 
-import shutil
 from typing import Any
 
 import torch
 
-from nbkit.files import read_json, staged, write_json
-from nbkit.runs import checkpoints
-from nbkit.training.adapters import trainable
+from nbkit.model.adapters import trainable
+from nbkit.store import checkpoints
+from nbkit.system.files import copy_files, read_json, staged, write_json
 from nbkit.training.session import Session
 
 
@@ -28,7 +27,7 @@ def save_result(session: Session, model: Any, weights: dict[str, torch.Tensor] |
             write_json(draft / "adapter_config.json", read_json(draft / "adapter_config.json") | named)
         else:
             model.save_pretrained(draft, state_dict=weights)
-        shutil.copytree(folder.data / "tokenizer", draft, dirs_exist_ok=True, copy_function=shutil.copyfile)
+        copy_files((folder.data / "tokenizer").iterdir(), draft)
         model.generation_config.to_json_file(draft / "generation_config.json")
         stops = {"eos_token_id": read_json(folder.data / "stop_ids.json")}
         write_json(draft / "generation_config.json", read_json(draft / "generation_config.json") | stops)

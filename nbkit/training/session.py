@@ -3,28 +3,24 @@
 import math
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
+from nbkit.config import method_of
 from nbkit.errors import RunError
-from nbkit.files import remove_folder
-from nbkit.models import ModelFiles
-from nbkit.phrases import counted
-from nbkit.planning.settings import Settings
-from nbkit.runs import checkpoints
-from nbkit.runs.checkpoints import Checkpoint
-from nbkit.runs.folder import RunFolder
+from nbkit.formatting import counted
+from nbkit.model.locating import ModelFiles
+from nbkit.settings import Settings
+from nbkit.store import checkpoints
+from nbkit.store.checkpoints import Checkpoint
+from nbkit.store.events import Begin, Evaluated, Saved, Step
+from nbkit.store.folder import RunFolder
+from nbkit.system.files import remove_folder
 from nbkit.training import collectives
 from nbkit.training.reporter import Reporter, Restart
 
 _FIRST_SAVE_SECONDS = 5.0  # the guess until a save has been timed
-
-
-@dataclass(frozen=True)
-class Decision:
-    save: bool
-    stop: bool
 
 
 class Session:
@@ -55,7 +51,7 @@ class Session:
         self._total_steps = total_steps
         settings = self.settings
         if self.leader:
-            self.reporter.events.write("begin", step=self.first_step, total_steps=total_steps)
+            self.reporter.events.write(Begin(step=self.first_step, total_steps=total_steps))
         device = "GPU" if collectives.device().type == "cuda" else "CPU rank"
         weights = "" if settings.quantization == "none" else f", {settings.quantization} weights"
         doing = f"Resuming after step {self.first_step}" if self.resumed else "Training"
@@ -79,20 +75,19 @@ class Session:
         if self.leader:
             so_far = {"num_tokens": self._num_tokens} if self._num_tokens else {}  # TRL's ORPO and SimPO do not count
             row = {**metrics, "step": step, "elapsed": self._elapsed, **so_far}
-            self.reporter.events.write("step", metrics=row)
+            self.reporter.events.write(Step(row))
 
     def log_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
         row = {**metrics, "step": step}
-        if step == 0 and self.config.method in ("dpo", "kto"):
+        if step == 0 and method_of(self.config).has_reference:
             row.pop("eval_rewards/accuracies", None)  # the model is its own reference, so every pair is a tie
         if self.leader:
-            self.reporter.events.write("evaluation", metrics=row)
+            self.reporter.events.write(Evaluated(row))
 
-    def decide(self, step: int) -> Decision:
-        """After every step, on every rank. Rank 0 decides, since clocks and file systems differ between machines."""
-        save, stop = map(bool, collectives.add_up(self._wishes(step) if self.leader else [0, 0]))
-        self.stopped = stop
-        return Decision(save or stop, stop)
+    def should_save(self, step: int) -> bool:
+        """After every step, on every rank; it also sets `stopped`. Rank 0 decides, since clocks and disks differ."""
+        due, self.stopped = map(bool, collectives.add_up(self._wishes(step) if self.leader else [0, 0]))
+        return due or self.stopped
 
     def open_checkpoint(self, size: int) -> Path:
         """The folder for the ranks to write about `size` bytes into, in all."""
@@ -109,7 +104,7 @@ class Session:
         collectives.barrier()
         if self.leader:
             checkpoints.commit(self.folder, written, step, self._elapsed, self._num_tokens)
-            self.reporter.events.write("checkpoint", step=step)
+            self.reporter.events.write(Saved(step))
         self._save_seconds, self._saved = time.monotonic() - self._saved, time.monotonic()
         self.reporter.phase("training")
 

@@ -5,24 +5,30 @@ from typing import Any
 
 import transformers
 
+from nbkit.config import Config
+from nbkit.data.tokenize.prepared import sequence_lengths
 from nbkit.errors import ConfigError, RunError
-from nbkit.runs import checkpoints
-from nbkit.runs.folder import RunFolder
-from nbkit.training import collectives, memory
-from nbkit.training.adapters import make_trainable
+from nbkit.model.adapters import make_trainable
+from nbkit.model.loading import load_base
+from nbkit.model.locating import ModelFiles
+from nbkit.settings import Settings
+from nbkit.store import checkpoints
+from nbkit.store.events import Outcome
+from nbkit.store.folder import RunFolder
+from nbkit.training import collectives, loop, out_of_memory
 from nbkit.training.arguments import build_arguments
-from nbkit.training.lengths import sequence_lengths
-from nbkit.training.loading import load_base
-from nbkit.training.packed import loop
 from nbkit.training.packed.probe import why_not_packable
 from nbkit.training.reporter import Reporter, Restart
 from nbkit.training.session import Session
-from nbkit.training.sharding.shards import Shards
-from nbkit.training.tracking import tracking
+from nbkit.training.strategies.fsdp import Fsdp
+from nbkit.training.strategies.shards import Shards
+from nbkit.training.strategies.skeleton import Skeleton
+from nbkit.training.strategies.zero3 import Zero3
+from nbkit.training.trackers import tracking
 
 
-def train(folder: RunFolder, reporter: Reporter, deadline: float | None) -> str:
-    """Train the prepared run in `folder`, and return "finished" or "stopped"."""
+def train(folder: RunFolder, reporter: Reporter, deadline: float | None) -> Outcome:
+    """Train the prepared run in `folder`."""
     transformers.logging.disable_progress_bar()
     reporter.phase("loading")
     session = Session(folder, reporter, deadline)
@@ -33,33 +39,39 @@ def train(folder: RunFolder, reporter: Reporter, deadline: float | None) -> str:
 
 def _train(session: Session) -> None:
     reporter = session.reporter
-    with memory.explained_while_loading(session):
+    with out_of_memory.explained_while_loading(session):
         model, shards = _load(session)
     reporter.measure(model)
     if session.files.adapter:
         reporter.note(f"Continuing the adapter in {session.files.adapter}, with its own rank and layers.")
     if session.settings.engine == "packed":
-        with memory.explained_while_loading(session):  # a pass over a few tokens needs little but the weights
+        with out_of_memory.explained_while_loading(session):  # a pass over a few tokens needs little but the weights
             _confirm_packing(session, model, shards)
-    with memory.leaner_restart(session):
+    with out_of_memory.leaner_restart(session):
         if session.settings.engine == "packed":
             loop.train(session, model, shards)
         else:
-            from nbkit.training import trl_engine  # TRL takes seconds to import
+            from nbkit.training.trl import trainers  # TRL takes seconds to import
 
-            trl_engine.train(session, model)
+            trainers.train(session, model)
 
 
 def _load(session: Session) -> tuple[Any, Shards | None]:
     config, settings, files = session.config, session.settings, session.files
     if settings.strategy == "ddp":
         return make_trainable(load_base(config, settings, files, collectives.device()), config, files.adapter), None
-    from nbkit.training.sharding.loading import load_sharded
-
     # These are for the optimiser alone. The loop makes the schedule, once it knows the number of steps.
     arguments = build_arguments(transformers.TrainingArguments, config, session.folder, steps=1)
     shards = load_sharded(config, settings, files, arguments)
     return shards.model, shards
+
+
+def load_sharded(config: Config, settings: Settings, files: ModelFiles, arguments: Any) -> Shards:
+    """The trainable model, as `.model`, with its optimiser. No rank ever keeps more than its own part."""
+    skeleton = Skeleton(config, settings, files, collectives.device())
+    if settings.strategy == "zero3":
+        return Zero3(skeleton, arguments, settings.precision)
+    return Fsdp(skeleton, arguments, settings.precision, lora=bool(config.lora_r))
 
 
 def _confirm_packing(session: Session, model: Any, shards: Shards | None) -> None:

@@ -9,10 +9,10 @@ The button shows itself only when ticks are late, as they would be on a page tha
 import threading
 from collections.abc import Callable
 
-from nbkit.hardware.platforms import current_platform
+from nbkit.system.platforms import current_platform
 from nbkit.ui import kernel
 from nbkit.ui.draw.markup import text
-from nbkit.ui.kit import Kit, show
+from nbkit.ui.widgets import WidgetSet, show
 
 PERIOD = 1.0  # seconds
 
@@ -26,10 +26,10 @@ _FACE = (
 class Clock:
     """Calls `action` about once a second between `start` and `stop`, never twice at once."""
 
-    def __init__(self, kit: Kit, action: Callable[[], None]) -> None:
+    def __init__(self, widgets: WidgetSet, action: Callable[[], None]) -> None:
         self._action = action
-        self._face = kit.html()
-        self.widget = kit.row([self._face, kit.button("Refresh", self.tick, "refresh")], "clockwork hidden")
+        self._face = widgets.html()
+        self.widget = widgets.row([self._face, widgets.button("Refresh", self.tick, "refresh")], "clockwork hidden")
         self.lock = threading.RLock()  # newer kernels run widget callbacks on a thread of their own
         self.running = False
         self._ticks = 0

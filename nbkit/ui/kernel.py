@@ -4,7 +4,7 @@ import os
 import sys
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from nbkit.hardware.platforms import is_batch
+from nbkit.system.platforms import is_batch
 
 
 def shell() -> Any:

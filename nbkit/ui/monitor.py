@@ -4,13 +4,14 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from nbkit.formatting import format_size, share
+from nbkit.system.secrets import plain
 from nbkit.ui import kernel
 from nbkit.ui.clock import Clock, StandIn
 from nbkit.ui.draw import markup, style
-from nbkit.ui.draw.memory import memory, warnings
-from nbkit.ui.kit import Kit, Widget, present
-from nbkit.ui.machine import Machine, Sampler
-from nbkit.ui.words import plain, share, size
+from nbkit.ui.draw.memory_meters import memory, warnings
+from nbkit.ui.panel.readings import Machine, Sampler
+from nbkit.ui.widgets import Widget, WidgetSet, present
 
 _SHELF: "kernel.Shelf[Monitor]" = kernel.Shelf(room=3)
 _TICKS = 1800  # about half an hour, after which a forgotten monitor stops talking to the kernel
@@ -23,15 +24,15 @@ class Monitor:
         self.widget: Widget = None
 
     def _open(self) -> None:
-        self._kit = kit = Kit()
+        self._widgets = widgets = WidgetSet()
         self._sampler = Sampler(Path.cwd())
-        self._readings = kit.html()
-        self._clock = Clock(kit, self._refresh)
+        self._readings = widgets.html()
+        self._clock = Clock(widgets, self._refresh)
         self._stand_in = StandIn(self._clock)
-        self._toggle = kit.button("Pause", lambda: self._set_running(not self._clock.running))
-        self._title = kit.html(classes="grow")
-        top = kit.row([self._title, self._clock.widget, self._toggle])
-        self.widget = kit.card(style.PANEL, [top, self._readings])
+        self._toggle = widgets.button("Pause", lambda: self._set_running(not self._clock.running))
+        self._title = widgets.html(classes="grow")
+        top = widgets.row([self._title, self._clock.widget, self._toggle])
+        self.widget = widgets.card(style.PANEL, [top, self._readings])
         self._set_running(True)
 
     def _set_running(self, running: bool) -> None:
@@ -56,7 +57,7 @@ class Monitor:
                 self._clock.stop()
                 self._stand_in.close()
                 self._sampler.close()
-                self._kit.close()
+                self._widgets.close()
                 self.widget = None
 
     def _ipython_display_(self, **_: Any) -> None:
@@ -78,5 +79,5 @@ def _as_text(machine: Machine) -> str:
     host = machine.host
     lines = [f"{gpu.label} ({gpu.name or 'no reading'}): {share(gpu.used, gpu.total)}" for gpu in machine.devices]
     lines = lines or ["No GPU is visible" if machine.has_driver else "No NVIDIA driver found"]
-    lines += [f"Host RAM: {share(host.ram_used, host.ram_total)}", f"Disk: {size(host.disk_free)} free"]
+    lines += [f"Host RAM: {share(host.ram_used, host.ram_total)}", f"Disk: {format_size(host.disk_free)} free"]
     return plain("\n".join(lines + [f"Warning: {message}" for message in warnings(machine)]))

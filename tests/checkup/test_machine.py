@@ -3,7 +3,7 @@ from importlib import metadata
 import pytest
 
 from nbkit.checkup import machine
-from nbkit.checkup.report import safe_to_paste
+from nbkit.checkup.findings import safe_to_paste
 from nbkit.cli import main
 from tests import faults
 

@@ -4,7 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 from nbkit.config import Config
-from nbkit.data.prepare import load_split, prepare_data
+from nbkit.data.tokenize.prepare import prepare_data
+from nbkit.data.tokenize.prepared import load_split
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ import zipfile
 import pytest
 
 import nbkit
-from nbkit.defaults import DEMO_MODEL
 from nbkit.kaggle.wheel import write_wheel
+from nbkit.samples import DEMO_MODEL
 from tests import ranks
 from tests.install.environments import (
     ROOT,

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from nbkit import Config, ConfigError, cli, models
-from nbkit.data import rows
+from nbkit import Config, ConfigError, cli
+from nbkit.data.readers import rows
 from nbkit.kaggle import bundle, locate
+from nbkit.model import locating
 from tests import tiny
 from tests.kaggle.service import attach, settings_of
 
@@ -109,7 +110,7 @@ def test_inputs_that_are_on_kaggle_already_are_attached():
 
 def test_offline_brings_the_hubs_model_and_the_chosen_rows(monkeypatch):
     folder = model_folder()
-    monkeypatch.setattr(models, "_download", lambda *_: folder)
+    monkeypatch.setattr(locating, "_download", lambda *_: folder)
     monkeypatch.setattr(rows, "read_hub", lambda source, split, stream: iter(tiny.pairs()))
     monkeypatch.setattr(bundle, "download_missing", lambda *_: None)
     assert write("--offline", split="train[2:5]") == 0

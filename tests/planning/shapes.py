@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from nbkit import Config
-from nbkit.models import ModelFiles
+from nbkit.model.locating import ModelFiles
 from nbkit.planning import machines
-from nbkit.training.planner import Planner
+from nbkit.planning.planner import Planner
 from tests import tiny
 
 # Few, wide layers: as large as a 7B model, and quick to build.

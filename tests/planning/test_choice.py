@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from nbkit import ConfigError
+from nbkit.formatting import GIB
 from nbkit.planning import machines
-from nbkit.sizes import GIB
 from tests import tiny
 from tests.planning.shapes import LARGE, large, lengths, plan, planner
 
@@ -158,7 +158,7 @@ def test_each_rank_keeps_the_scales_of_sharded_4bit_weights_whole():
 def test_the_plan_says_that_experts_are_not_quantised():
     experts = tiny.model_config("mixtral", num_local_experts=8)
     found = planner(experts, quantization="4bit").plan(lengths(64), CPU)
-    assert not found.quantisable
+    assert not found.settings.quantisable
     assert "reaches only 5% of this model's weights" in found.warnings[0]
     assert not planner(experts).plan(lengths(64), CPU).warnings
-    assert plan("colab-t4").quantisable and not plan("colab-t4").warnings
+    assert plan("colab-t4").settings.quantisable and not plan("colab-t4").warnings

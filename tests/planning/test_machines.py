@@ -3,11 +3,11 @@ from types import SimpleNamespace
 import pytest
 
 from nbkit import Config, ConfigError
-from nbkit.hardware.gpus import read_gpus
-from nbkit.models import ModelFiles
+from nbkit.formatting import GIB
+from nbkit.model.locating import ModelFiles
 from nbkit.planning import machines
-from nbkit.sizes import GIB
-from nbkit.training.planner import Planner
+from nbkit.planning.planner import Planner
+from nbkit.system.gpus import read_gpus
 from tests import fake_nvml, tiny
 from tests.planning.shapes import LARGE, lengths, plan
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 import nbkit
+from nbkit.jobs.preview import Preview
 from nbkit.planning.plan import Plan
-from nbkit.runs.preview import Preview
 from tests.planning.shapes import plan
 
 # As a kernel would, in a process of its own, since this one has imported torch.

@@ -5,15 +5,16 @@ from peft import LoraConfig, get_peft_model
 from peft.helpers import disable_input_dtype_casting
 
 from nbkit import Config
+from nbkit.data.example import Example
+from nbkit.model.adapters import make_trainable, trainable
 from nbkit.planning import machines
 from nbkit.planning.anatomy import Load
+from nbkit.planning.tracing.examine import examine
 from nbkit.planning.workload import Workload
-from nbkit.training.adapters import make_trainable, trainable
 from nbkit.training.packed.attention import packed_attention_in
 from nbkit.training.packed.fused_lora import fused_lora_in
-from nbkit.training.packed.packing import Pair, pack
-from nbkit.training.packed.scorer import Scorer
-from nbkit.training.tracing.skeleton import examine
+from nbkit.training.packed.packed_scorer import PackedScorer
+from nbkit.training.packed.packing import pack
 from tests import tiny
 from tests.planning.shapes import lengths, planner
 
@@ -51,7 +52,7 @@ def test_lasting_parts_are_the_real_models(architecture, changes, fields):
 @pytest.mark.parametrize(("architecture", "precision"), [("llama", "fp32"), ("qwen3", "fp16"), ("phi3", "bf16")])
 def test_a_short_trace_gives_what_a_layer_saves_at_another_length(architecture, precision):
     dtype = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}[precision]
-    pair = Pair([1] * 100, [2] * 150, [3] * 50)
+    pair = Example.of([1] * 100, [2] * 150, [3] * 50)
     row = pack([pair], True, torch.device("cpu"))
     row.layout.blocks = None
 
@@ -68,7 +69,7 @@ def test_a_short_trace_gives_what_a_layer_saves_at_another_length(architecture, 
             fused_lora_in(model),
             torch.autograd.graph.saved_tensors_hooks(keep, lambda _: None),
         ):
-            Scorer(model, precision)(row)
+            PackedScorer(model, precision).score_row(row)
         return sum(storage.nbytes() for pointer, storage in storages.items() if pointer not in own)
 
     kept = examine(CONFIG, tiny.model_config(architecture)).trace("packed", precision, False, False).kept[1]
@@ -117,15 +118,15 @@ def test_a_model_that_needs_its_own_kernels_is_estimated_with_a_warning(monkeypa
 
 
 def test_no_micro_batch_has_more_tokens_than_planned():
-    from nbkit.training.packed.schedule import micro_batches
+    from nbkit.training.batches import micro_batches
 
     generator, model = np.random.default_rng(0), examine(CONFIG, tiny.model_config())
     for budget in (64, 300, 700, 5000):
         sizes = generator.integers(1, 120, (3, 40))
         most = max(load.tokens for load in Workload(sizes).packed(CONFIG, model, 1, budget))
-        pairs = [Pair(*([0] * length for length in column)) for column in sizes.T]
+        pairs = [Example.of(*([0] * length for length in column)) for column in sizes.T]
         steps = [[pairs[index] for index in generator.permutation(40)[: CONFIG.batch_size]] for _ in range(200)]
-        fullest = max(sum(pair.tokens for pair in batch) for step in steps for batch in micro_batches(step, budget))
+        fullest = max(sum(pair.size for pair in batch) for step in steps for batch in micro_batches(step, budget))
         assert fullest <= round(most) <= 1.25 * fullest
 
 

@@ -10,8 +10,8 @@ from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from nbkit import Config, ConfigError
-from nbkit.data.prepare import load_split
-from nbkit.training.loading import ready_for_training
+from nbkit.data.tokenize.prepared import load_split
+from nbkit.model.loading import ready_for_training
 from tests import faults, tiny
 from tests.ranks import assert_same_weights, train_all, weights
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from nbkit import Config, RunError
-from nbkit.data.prepare import load_split
+from nbkit.data.tokenize.prepared import load_split
 from tests import faults, tiny
 from tests.ranks import assert_same_weights, train_all, weights
 
@@ -104,7 +104,7 @@ def two(config):
 
 @contextlib.contextmanager
 def without_cached_scores(folder):
-    from nbkit.files import cache_dir
+    from nbkit.system.files import cache_dir
     from nbkit.training import collectives
 
     if collectives.rank() == 0:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from nbkit.runs import processes
+from nbkit.system import processes
 
 ROOT = Path(__file__).resolve().parents[2]
 WIDGETS_7 = ROOT / ".venv-widgets7"  # Colab's versions, from `make setup-full`

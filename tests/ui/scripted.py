@@ -3,16 +3,16 @@
 import math
 import random
 import subprocess
-from dataclasses import asdict
 
 from nbkit.config import Config
 from nbkit.data.report import Bin, DataReport, Drop, Limit, LongRow, Span
+from nbkit.jobs.job import Job
 from nbkit.planning.plan import Fix, Plan
-from nbkit.planning.settings import Settings
-from nbkit.runs.events import EventWriter
-from nbkit.runs.folder import RunFolder
-from nbkit.runs.job import Job
-from nbkit.runs.processes import ProcessId
+from nbkit.settings import Settings
+from nbkit.store.event_log import EventWriter
+from nbkit.store.events import Begin, End, Evaluated, Failure, Joined, Memory, Phase, Start, Step
+from nbkit.store.folder import RunFolder
+from nbkit.system.processes import ProcessId
 
 GIB = 2**30
 MARKUP = '<img src=x onerror="window.attacked=1"><b id="injected">$x$</b>'
@@ -85,12 +85,12 @@ class ScriptedRun:
         self.step = 0
         self._noise = random.Random(0)
         self._stand_in = subprocess.Popen(["cat"], stdin=subprocess.PIPE)  # lives until its input is closed
-        process = asdict(ProcessId.of(self._stand_in.pid))
+        process = ProcessId.of(self._stand_in.pid)
         self.supervisor = EventWriter(self.folder, "supervisor", 1)
-        self.supervisor.write("start", home=str(self.folder.path), deadline=deadline, process=process)
+        self.supervisor.write(Start(home=str(self.folder.path), deadline=deadline, process=process))
         self.ranks = [EventWriter(self.folder, f"rank-{rank}", 1, rank) for rank in range(len(cards))]
         for writer, uuid in zip(self.ranks, cards, strict=True):
-            writer.write("rank", process=process, device="Tesla T4" if uuid else "cpu", uuid=uuid)
+            writer.write(Joined(process=process, device="Tesla T4" if uuid else "cpu", uuid=uuid))
 
     def __fspath__(self):
         return str(self.folder.path)
@@ -100,24 +100,24 @@ class ScriptedRun:
 
     def phase(self, name):
         for writer in self.ranks:
-            writer.write("phase", phase=name)
+            writer.write(Phase(phase=name))
 
     def begin(self, total, step=0):
         self.step = step
         self.phase("training")
-        self.ranks[0].write("begin", total_steps=total, step=step)
+        self.ranks[0].write(Begin(total_steps=total, step=step))
 
     def train(self, steps=1, **changes):
         for _ in range(steps):
             self.step += 1
-            self.ranks[0].write("step", metrics=metrics(self.step, self._noise) | changes)
+            self.ranks[0].write(Step(metrics=metrics(self.step, self._noise) | changes))
 
     def evaluate(self, **scores):
         row = scores or {f"eval_{name}": value for name, value in metrics(self.step).items()}
-        self.ranks[0].write("evaluation", metrics={**row, "step": self.step})
+        self.ranks[0].write(Evaluated(metrics={**row, "step": self.step}))
 
     def memory(self, rank, **gibibytes):
-        self.ranks[rank].write("memory", **{part: int(size * GIB) for part, size in gibibytes.items()})
+        self.ranks[rank].write(Memory(**{part: int(size * GIB) for part, size in gibibytes.items()}))
 
     def print(self, rank, text):
         with self.folder.log_file(rank).open("ab") as log:
@@ -130,7 +130,7 @@ class ScriptedRun:
     def end(self, status="finished", **failure):
         if status != "failed" and self.step:
             self.folder.adapter.mkdir(exist_ok=True)
-        self.supervisor.write("end", status=status, failure=failure or None)
+        self.supervisor.write(End(status=status, failure=Failure(**failure) if failure else None))
         self.vanish()
 
     def vanish(self):

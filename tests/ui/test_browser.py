@@ -103,7 +103,7 @@ def test_the_form_starts_two_ranks_follows_them_and_stops_them(lab, browser, exp
 
 def test_a_blocking_panel_is_live_and_leaves_a_summary_when_interrupted(lab, browser, expect):
     loop = """
-from nbkit.ui.views import open_view
+from nbkit.ui.follow import open_view
 view = open_view(run.job())
 try:
     while True:

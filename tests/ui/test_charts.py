@@ -4,15 +4,17 @@ from xml.etree import ElementTree
 
 import pytest
 
-from nbkit.ui.draw.charts import charts, ticks
-from nbkit.ui.series import Series
-from nbkit.ui.story import Story
+from nbkit.store.curves import Series
+from nbkit.store.events import Step
+from nbkit.ui.draw.axes import ticks
+from nbkit.ui.draw.charts import charts
+from nbkit.ui.panel.run_reader import RunReader
 from tests.ui.reading import Page
 
 
 def drawn(run):
-    story = Story(run.job())
-    return charts(story.snapshot(), story.series.update(story.job.progress))
+    reader = RunReader(run.job())
+    return charts(reader.snapshot(), reader.series.update(reader.job.progress))
 
 
 def test_thinning_keeps_the_mean_a_spike_and_a_nan(scripted):
@@ -68,7 +70,7 @@ def test_any_values_draw_a_well_formed_chart(scripted, losses):
 def test_a_method_gets_the_charts_that_it_has_metrics_for(scripted):
     preference, supervised = scripted(), scripted()
     preference.train(3)
-    supervised.ranks[0].write("step", metrics={"step": 1, "elapsed": 1, "loss": 2.5})
+    supervised.ranks[0].write(Step(metrics={"step": 1, "elapsed": 1, "loss": 2.5}))
     for title in ("Loss", "Reward margin", "Accuracy", "Log-probability", "chosen", "rejected", "step 0", "100%"):
         assert title in Page(drawn(preference)).text
     assert drawn(supervised).count("<svg") == 1

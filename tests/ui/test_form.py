@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 
 from nbkit.config import Config
-from nbkit.defaults import DEMO_MODEL
 from nbkit.errors import ConfigError, RunError
-from nbkit.runs.job import Job
-from nbkit.ui.form import Form
+from nbkit.jobs.job import Job
+from nbkit.samples import DEMO_MODEL
+from nbkit.ui.form.form import Form
 from tests.ui.reading import find, page, press, walk
 from tests.ui.scripted import MARKUP
 

@@ -11,9 +11,9 @@ from tests.ui.reading import Page
 WIDGET = "application/vnd.jupyter.widget-view+json"
 SETUP = """
 import os, sys, tempfile, threading, time
-from nbkit.ui.form import Form
+from nbkit.ui.form.form import Form
 from nbkit.ui.monitor import Monitor
-from nbkit.ui.views import open_view
+from nbkit.ui.follow import open_view
 from tests.ui.reading import find, page, press
 from tests.ui.scripted import ScriptedRun
 import nbkit

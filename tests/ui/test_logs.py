@@ -1,4 +1,4 @@
-from nbkit.ui.logs import RankLogs
+from nbkit.ui.panel.logs import RankLogs
 
 
 def test_lines_come_whole_and_marked_by_rank(scripted):

@@ -3,12 +3,13 @@ from dataclasses import replace
 
 import pytest
 
-from nbkit.hardware.host import Host
-from nbkit.ui import machine
-from nbkit.ui.kit import Kit
+from nbkit.store.events import Phase, Saved
+from nbkit.system.host import Host
 from nbkit.ui.monitor import Monitor
-from nbkit.ui.panel import Panel
-from nbkit.ui.story import Story
+from nbkit.ui.panel import readings
+from nbkit.ui.panel.panel import Panel
+from nbkit.ui.panel.run_reader import RunReader
+from nbkit.ui.widgets import WidgetSet
 from tests.fake_nvml import GIB, UUIDS
 from tests.ui.reading import Page, page
 from tests.ui.scripted import MARKUP, data_report, memory_plan
@@ -17,10 +18,10 @@ from tests.ui.scripted import MARKUP, data_report, memory_plan
 @pytest.fixture
 def watch(driver):
     """Opens a panel, and returns a function that refreshes it and reads it."""
-    kit = Kit()
+    widgets = WidgetSet()
 
     def open_panel(run):
-        panel = Panel(kit, Story(run.job()), [])
+        panel = Panel(widgets, RunReader(run.job()), [])
 
         def look():
             panel.refresh()
@@ -29,18 +30,18 @@ def watch(driver):
         return look
 
     yield open_panel
-    kit.close()
+    widgets.close()
 
 
 def test_progress_follows_the_run(scripted, watch):
     run = scripted(deadline=time.time() + 7230)
     look = watch(run)
-    run.ranks[0].write("phase", phase="downloading")
+    run.ranks[0].write(Phase(phase="downloading"))
     assert "Rank 0 CPU · downloading" in look().text
     assert "Rank 1 CPU · starting" in look().text
     run.begin(100)
     run.train(10, loss=1.25)
-    run.ranks[0].write("checkpoint", step=8)
+    run.ranks[0].write(Saved(step=8))
     run.supervisor.note("Recomputing 4 layers.")
     text = look().text
     assert text.startswith("ORPO · owner/model Training 2 processes")
@@ -109,11 +110,11 @@ def test_without_a_driver_each_ranks_ram_is_shown_as_ram(scripted, watch, driver
 
 def test_the_host_is_shown_and_warned_of(scripted, watch, monkeypatch):
     look = watch(scripted())
-    monkeypatch.setattr(machine, "read_host", lambda _: Host(12 * GIB, int(11.5 * GIB), GIB, 20 * GIB))
+    monkeypatch.setattr(readings, "read_host", lambda _: Host(12 * GIB, int(11.5 * GIB), GIB, 20 * GIB))
     text = look().text
     assert "Host RAM 11.5 of 12.0 GiB Disk 1.0 GiB free" in text
     assert "RAM is nearly full" in text and "Only 1.0 GiB of disk is free" in text
-    monkeypatch.setattr(machine, "read_host", lambda _: Host(None, None, None, None))
+    monkeypatch.setattr(readings, "read_host", lambda _: Host(None, None, None, None))
     assert "Host RAM no reading Disk no reading" in look().text
 
 
@@ -181,8 +182,8 @@ def test_markup_and_secrets_from_anywhere_stay_out_of_the_page(scripted, watch, 
     run.phase(MARKUP)
     live = watch(run)()
     run.end("failed", message=MARKUP, traceback=MARKUP)
-    story = Story(run.job())
-    for shown in (live, Page(story.summary(story.snapshot())["text/html"])):
+    reader = RunReader(run.job())
+    for shown in (live, Page(reader.summary(reader.snapshot())["text/html"])):
         assert not {"onerror", "id"} & shown.attributes
         assert shown.text.count(MARKUP) >= 6 and "<i id=name>" in shown.text
         assert secret not in shown.text

@@ -1,4 +1,5 @@
-from nbkit.ui.views import open_view
+from nbkit.store.events import Saved
+from nbkit.ui.follow import open_view
 from tests.ui.scripted import data_report, memory_plan
 
 
@@ -43,7 +44,7 @@ def test_a_stopped_run_says_how_to_go_on(scripted, capsys):
     job.request_stop()
     view.refresh()
     assert "Saving and stopping..." in capsys.readouterr().out
-    run.ranks[0].write("checkpoint", step=7)
+    run.ranks[0].write(Saved(step=7))
     run.evaluate(**{"eval_rewards/accuracies": 0.6})  # DPO has no accuracy before training
     run.end("stopped")
     view.close()

@@ -10,8 +10,10 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from nbkit.training.loading import text_decoder
-from nbkit.training.packed.layouts import Blocks, Layout, Sequences
+from nbkit.errors import NotPackable
+from nbkit.model.loading import text_decoder
+from nbkit.model.ungrouped_attention import attention_of
+from nbkit.training.packed.attention_layouts import Blocks, Layout, Sequences
 
 NAME = "nbkit_packed"
 
@@ -19,15 +21,11 @@ _QUERIES = 256  # at a time, where the fused kernel cannot be used
 _UNSUPPORTED = {"s_aux": "attention sinks", "position_bias": "a position bias", "alibi": "a position bias"}
 
 
-class NotPackable(Exception):
-    """The model asks for something that attention over a packed row would get wrong."""
-
-
 @contextmanager
 def packed_attention_in(model: Any) -> Iterator[None]:
     """Inside the block the model takes only packed rows. Outside it, as for generation, it has its own attention."""
     decoder: Any = text_decoder(model)
-    own = decoder.config._attn_implementation
+    own = attention_of(decoder)
     decoder.set_attn_implementation(NAME)
     try:
         yield

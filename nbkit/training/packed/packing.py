@@ -1,33 +1,19 @@
-"""Laying pairs out in one row, with no padding and no token twice.
+"""Laying examples out in one row, with no padding and no token twice.
 
-The sequences (each prompt with each of its answers) form a prefix tree, and the row holds the tree's nodes. So a pair's
+The sequences (each prompt with each of its answers) form a prefix tree, and the row holds the tree's nodes. So a
 prompt is there once, and so is a system prompt or an opening that several sequences share. A sequence's last token
 predicts nothing, and is left out.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nbkit.training.packed.layouts import Layout, indices
-
-
-class Pair(NamedTuple):
-    prompt: Sequence[int]
-    chosen: Sequence[int]
-    rejected: Sequence[int]
-
-    @property
-    def tokens(self) -> int:
-        return len(self.prompt) + len(self.chosen) + len(self.rejected)
-
-    @property
-    def longest(self) -> int:
-        return len(self.prompt) + max(len(self.chosen), len(self.rejected))
+from nbkit.data.example import Tokens
+from nbkit.training.packed.attention_layouts import Layout, indices
 
 
 @dataclass(frozen=True)
@@ -37,19 +23,19 @@ class Pack:
     layout: Layout
     sources: Tensor  # the distinct predictions: the position that predicts,
     targets: Tensor  # and the token that it should
-    picks: Tensor  # for every scored token of every pair: its prediction,
-    owners: Tensor  # and the sum that it goes into, an index into `lengths.flatten()`
-    lengths: Tensor  # (3, pairs): the scored tokens of the chosen answer, the rejected answer and the prompt
+    picks: Tensor  # for every scored token of every example: its prediction,
+    owners: Tensor  # and the sum that it goes into, a flat index into the shape below
+    sums: tuple[int, int]  # a row for each answer and a last one for scored prompts, by examples
 
 
-def pack(pairs: Sequence[Pair], score_prompts: bool, device: torch.device) -> Pack:
-    sequences = [np.array([*pair.prompt, *pair.chosen]) for pair in pairs]
-    sequences += [np.array([*pair.prompt, *pair.rejected]) for pair in pairs]
+def pack(examples: Sequence[Tokens], score_prompts: bool, device: torch.device) -> Pack:
+    """The examples have the same number of answers."""
+    places = range(len(examples[0].answers))
+    sequences = [np.array(example.prompt + example.answers[place]) for place in places for example in examples]
     paths, tokens, positions = _prefix_tree([sequence[:-1] for sequence in sequences])
-
     # Each span is (sequence, its first scored token, the end). A sequence's very first token has no predictor.
-    spans = [(index, len(pairs[index % len(pairs)].prompt), len(ids)) for index, ids in enumerate(sequences)]
-    spans += [(index, 1, len(pair.prompt) if score_prompts else 1) for index, pair in enumerate(pairs)]
+    spans = [(index, len(examples[index % len(examples)].prompt), len(ids)) for index, ids in enumerate(sequences)]
+    spans += [(index, 1, len(example.prompt)) for index, example in enumerate(examples) if score_prompts]
     sources = np.concatenate([paths[index][start - 1 : end - 1] for index, start, end in spans])
     targets = np.concatenate([sequences[index][start:end] for index, start, end in spans])
     lengths = np.array([end - start for _, start, end in spans])
@@ -62,7 +48,7 @@ def pack(pairs: Sequence[Pair], score_prompts: bool, device: torch.device) -> Pa
         targets=indices(targets[distinct], device),
         picks=indices(picks, device),
         owners=indices(np.repeat(np.arange(len(spans)), lengths), device),
-        lengths=indices(lengths.reshape(3, -1), device),
+        sums=(len(places) + score_prompts, len(examples)),
     )
 
 

@@ -1,24 +1,25 @@
 """Finding out, on a few made-up tokens, whether a loaded model gives the same scores packed as it does plainly."""
 
-import functools
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nbkit.planning.settings import Settings
+from nbkit.data.example import Example
+from nbkit.errors import NotPackable
+from nbkit.model.precision import autocast
+from nbkit.settings import Settings
 from nbkit.training import collectives
-from nbkit.training.memory import is_device_error
-from nbkit.training.packed.attention import NotPackable, packed_attention_in
+from nbkit.training.out_of_memory import is_device_error
+from nbkit.training.packed.attention import packed_attention_in
 from nbkit.training.packed.fused_lora import fused_lora_in
-from nbkit.training.packed.packing import Pair, pack
-from nbkit.training.packed.replicas import Weights
-from nbkit.training.packed.scorer import Scorer
-from nbkit.training.precision import autocast
+from nbkit.training.packed.packed_scorer import PackedScorer
+from nbkit.training.scorers import PlainScorer
+from nbkit.training.strategies.weights import Weights
 
 # Sorted order puts the chosen answer at positions 4 to 8 of the row, just before the rejected one.
-_PAIR = Pair(prompt=[11, 23, 35, 47], chosen=[12, 24, 36, 48, 19, 31], rejected=[43, 17, 29, 41, 22, 34])
+_PAIR = Example.of([11, 23, 35, 47], [12, 24, 36, 48, 19, 31], [43, 17, 29, 41, 22, 34])
 _CHOSEN = slice(4, 9)
 
 # Relative to the score. Rounding stays well below these; a head or position scheme that differs goes far above.
@@ -29,10 +30,10 @@ _TOLERANCE_8BIT = 0.1  # which outliers are kept in 16 bits depends on the other
 def why_not_packable(model: Any, settings: Settings, longest: int, shards: Weights | None = None) -> str | None:
     """None if packing is exact for sequences of up to `longest` tokens."""
     model.eval()
-    scorer = shards.scorer if shards else Scorer(model, settings.precision)
-    with torch.no_grad():
-        plainly = functools.partial(_plain_scores, model, settings.precision)
-        plain = scorer(None, plain=plainly) if shards else plainly()
+    scorer = shards.scorer if shards else PackedScorer(model, settings.precision)
+    with torch.no_grad(), autocast(collectives.device(), settings.precision):
+        plainly = PlainScorer(model, collectives.device())
+        plain = (scorer([_PAIR], plain=plainly) if shards else plainly([_PAIR]))[:, 0]
     windows: list[int | None] = []
     try:
         with packed_attention_in(model), fused_lora_in(model):
@@ -66,15 +67,6 @@ def why_not_packable(model: Any, settings: Settings, longest: int, shards: Weigh
     return None
 
 
-def _plain_scores(model: Any, precision: str) -> Tensor:
-    device, start = collectives.device(), len(_PAIR.prompt)
-    ids = torch.tensor([[*_PAIR.prompt, *_PAIR.chosen], [*_PAIR.prompt, *_PAIR.rejected]], device=device)
-    with autocast(device, precision):
-        logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
-    logps: Tensor = logits[:, start - 1 : -1].float().log_softmax(-1).gather(2, ids[:, start:, None])
-    return logps.sum((1, 2))
-
-
 def _packed_scores(model: Any, scorer: Any, windows: list[int | None]) -> tuple[Tensor, bool]:
     """The scores, and whether the rejected one depends on the chosen tokens.
 
@@ -88,7 +80,7 @@ def _packed_scores(model: Any, scorer: Any, windows: list[int | None]) -> tuple[
 
     record = SimpleNamespace(append=windows.append)  # FSDP2 would hand each layer a copy of a list
     with model.get_input_embeddings().register_forward_hook(watch):
-        sums = scorer(pack([_PAIR], False, collectives.device()), packed_windows=record)
+        sums = scorer([_PAIR], packed_windows=record)
     sums[1, 0].backward()
     assert embedded[0].grad is not None
-    return sums[:2, 0].detach(), bool(embedded[0].grad[0, _CHOSEN].nan_to_num().any())
+    return sums[:, 0].detach(), bool(embedded[0].grad[0, _CHOSEN].nan_to_num().any())

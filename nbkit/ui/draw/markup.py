@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from html import escape
 
-from nbkit.ui.words import plain
+from nbkit.system.secrets import plain
 
 _CODE = re.compile(r"`([^`\n]+)`")
 

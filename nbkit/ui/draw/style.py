@@ -192,11 +192,34 @@ _FORM = """
   .nbk.nbk .nbk-found { width: 96px; } }
 """
 
+_RESULTS = """
+.nbk-results { overflow-x: auto; }
+.nbk.nbk .nbk-results table { width: 100%; }
+.nbk.nbk.nbk .nbk-results :is(th, td) { padding: 5px 14px 5px 0; overflow-wrap: normal; }
+.nbk.nbk.nbk .nbk-results :is(th, td):last-child { padding-right: 0; }
+.nbk.nbk.nbk .nbk-results td { border-top: 1px solid var(--nbk-line); }
+.nbk.nbk.nbk .nbk-results th { font-size: 12px; vertical-align: bottom; }
+.nbk-results td > span { white-space: nowrap; }
+.nbk-results td > .nbk-muted { font-size: 12px; }
+.nbk-results i { display: inline-block; width: 9px; height: 9px; margin-right: 6px; border-radius: 2px; }
+.nbk-verdict { margin-top: 8px; }
+.nbk-footnote { margin-top: 8px; font-size: 12px; }
+.nbk-exchange { margin-top: 12px; padding-top: 12px; border-top: 1px solid var(--nbk-line); }
+.nbk-exchange:first-child { margin-top: 0; padding-top: 0; border-top: 0; }
+.nbk-exchange > .nbk-pair { margin-top: 8px; gap: 12px; }
+.nbk-said { max-height: 320px; overflow: auto; white-space: pre-wrap; }
+.nbk-reply { padding: 8px 10px; border-radius: 6px; background: var(--nbk-tint); }
+.nbk-reply .nbk-heading { margin-bottom: 4px; font-size: 12px; flex-wrap: wrap; gap: 0 12px; }
+.nbk-reply .nbk-cut { color: color-mix(in srgb, var(--nbk-amber) 70%, var(--nbk-ink)); }
+.nbk.nbk.nbk.nbk.nbk .nbk-ask textarea { width: 100%; font: inherit; }
+.nbk.nbk.nbk :has(> .nbk-ask) + * { margin-top: 12px; }
+"""
+
 
 def _sheet(*rules: str) -> str:
     return f"<style>{' '.join(' '.join(rules).split())}</style>"
 
 
-STATIC = _sheet(f".nbk{{{_VARIABLES}}}", _PALETTE, _DRAWINGS)
+STATIC = _sheet(f".nbk{{{_VARIABLES}}}", _PALETTE, _DRAWINGS, _RESULTS)
 PANEL = STATIC + _sheet(_WIDGETS)
 FORM = PANEL + _sheet(_FORM)

@@ -2,9 +2,8 @@
 
 import os
 
-from nbkit.config import Config
-from nbkit.hardware.secrets import redact
-from nbkit.ui.form.values import default
+from nbkit.config import Config, default_of
+from nbkit.system.secrets import redact
 
 
 def as_code(config: Config) -> str:
@@ -13,7 +12,7 @@ def as_code(config: Config) -> str:
     for name, value in config:
         if name == "data" and not isinstance(value, str | os.PathLike):
             lines.append(f"    data=data,  # your {type(value).__name__}")
-        elif value != default(name):
+        elif value != default_of(name):
             lines.append(f"    {name}={_literal(value)},")
     return redact("\n".join([*lines, ")"]))
 

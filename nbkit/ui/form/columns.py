@@ -5,13 +5,13 @@ from typing import Any
 
 import ipywidgets
 
-from nbkit.data.layouts import MAPPING_KEYS, VALUE_KEYS
-from nbkit.data.sources import peek_columns
+from nbkit.data.formats.mapping import MAPPING_KEYS, VALUE_KEYS
+from nbkit.data.readers.sources import peek_columns
 from nbkit.errors import NbkitError
+from nbkit.system.secrets import plain
 from nbkit.ui.draw.markup import muted, notice
 from nbkit.ui.form.fields import Field
-from nbkit.ui.kit import Kit, Widget, show
-from nbkit.ui.words import plain
+from nbkit.ui.widgets import Widget, WidgetSet, show
 
 # The ways in which a table can give its answers. Keys that are in none of them always apply.
 _SHAPES = {
@@ -24,17 +24,17 @@ _SHAPED = {key for keys in _SHAPES.values() for key in keys}
 
 
 class ColumnChooser:
-    def __init__(self, kit: Kit, fields: Mapping[str, Field]) -> None:
-        self._kit = kit
+    def __init__(self, widgets: WidgetSet, fields: Mapping[str, Field]) -> None:
+        self._widgets = widgets
         self._data, self._split, self._columns = fields["data"], fields["split"], fields["columns"]
         self._source: Any = None  # the data whose columns are on offer
         self._names: list[str] = []
         self._rows: dict[str, tuple[Widget, Widget]] = {}
         self._quiet = False
-        self._button = kit.button("Choose columns from menus", self._look)
-        self._message = kit.html()
-        self._menus = kit.make(ipywidgets.Box, "grid menus hidden")
-        self.widget = kit.column([kit.row([self._button], "indented"), self._message, self._menus], "wide")
+        self._button = widgets.button("Choose columns from menus", self._look)
+        self._message = widgets.html()
+        self._menus = widgets.make(ipywidgets.Box, "grid menus hidden")
+        self.widget = widgets.column([widgets.row([self._button], "indented"), self._message, self._menus], "wide")
 
     def _look(self) -> None:
         """Only when asked, since it may download."""
@@ -53,17 +53,17 @@ class ColumnChooser:
         self.follow()
 
     def _build(self) -> None:
-        kit = self._kit
-        self._shape = kit.make(
+        widgets = self._widgets
+        self._shape = widgets.make(
             ipywidgets.Dropdown, "control column-shape", description="Answers", options=list(_SHAPES)
         )
         self._shape.observe(self._reshaped, "value")
         for key, about in MAPPING_KEYS.items():
             kind = ipywidgets.Text if key in VALUE_KEYS else ipywidgets.Dropdown
-            control = kit.make(kind, f"control column-{key}", description=key)
+            control = widgets.make(kind, f"control column-{key}", description=key)
             control.observe(lambda change, key=key: self._chosen(key, change.new), "value")
-            self._rows[key] = (control, kit.html(muted(about), "help"))
-        about = kit.html(muted("How the data says which answer is better."), "help")
+            self._rows[key] = (control, widgets.html(muted(about), "help"))
+        about = widgets.html(muted("How the data says which answer is better."), "help")
         self._menus.children = [self._shape, about, *(widget for row in self._rows.values() for widget in row)]
 
     def follow(self) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nbkit.ui.words import plain
+from nbkit.system.secrets import plain
 
 KAGGLE_INPUT = Path("/kaggle/input")
 

@@ -5,58 +5,55 @@ from typing import Any
 
 import ipywidgets
 
-from nbkit.config import Config, methods_using, section_of
-from nbkit.defaults import DEMO_DATA, DEMO_MODEL
-from nbkit.errors import ConfigError
-from nbkit.phrases import counted
+from nbkit.config import Config, default_of, section_of
+from nbkit.errors import ConfigError, fields_error
+from nbkit.formatting import counted
+from nbkit.methods import applies
+from nbkit.samples import DEMO_DATA, DEMO_MODEL
 from nbkit.ui.draw.markup import muted, text
 from nbkit.ui.form import presets, values
 from nbkit.ui.form.columns import ColumnChooser
 from nbkit.ui.form.discovery import discover
 from nbkit.ui.form.fields import Field, picker
-from nbkit.ui.kit import Kit, Section, Widget, show
+from nbkit.ui.widgets import Section, Widget, WidgetSet, show
 
 _FIRST = {"model": "Model", "data": "Data", "method": "Method"}
 _STAND_INS = {"model": "?", "data": "?"}  # so that the other fields are checked before these two are filled in
 
 
-def _applies(name: str, method: str) -> bool:
-    return method in (methods_using(name) or [method])
-
-
 class Editor:
     """`config` is None while there are `problems`. `changed` is called after each change to either."""
 
-    def __init__(self, kit: Kit, changed: Callable[[], None]) -> None:
+    def __init__(self, widgets: WidgetSet, changed: Callable[[], None]) -> None:
         self._changed = changed
         self._quiet = False
         self._insisting = False  # an empty form is not wrong until somebody tries to use it
         self.config: Config | None = None
         self.problems: dict[str, str] = {}
-        self.fields = {name: Field(kit, name, self._edited, _FIRST.get(name)) for name in Config.model_fields}
-        self.preset = kit.make(
+        self.fields = {name: Field(widgets, name, self._edited, _FIRST.get(name)) for name in Config.model_fields}
+        self.preset = widgets.make(
             ipywidgets.ToggleButtons, "control presets", description="Preset", options=list(presets.PRESETS)
         )
         self.preset.observe(self._preset_chosen, "value")
-        self._preset_help = kit.html(classes="help")
-        self.first = kit.column(self._first_view(kit), "fields first")
-        self.columns = ColumnChooser(kit, self.fields)
+        self._preset_help = widgets.html(classes="help")
+        self.first = widgets.column(self._first_view(widgets), "fields first")
+        self.columns = ColumnChooser(widgets, self.fields)
         self.sections: dict[str, Section] = {}
         for title in dict.fromkeys(map(section_of, self.fields)):
             rows = [widget for field in self._members(title) for widget in (field.control, field.help)]
             if title == section_of("columns"):
                 rows.append(self.columns.widget)
-            self.sections[title] = Section(kit, title, kit.make(ipywidgets.Box, "fields grid", children=rows))
+            self.sections[title] = Section(widgets, title, widgets.make(ipywidgets.Box, "fields grid", children=rows))
 
-    def _first_view(self, kit: Kit) -> list[Widget]:
+    def _first_view(self, widgets: WidgetSet) -> list[Widget]:
         found = discover()
         model, data, method = (self.fields[name] for name in _FIRST)
         models = [(path, path) for path in found.models + found.adapters]
         files = [(path, path) for path in found.data]
         return [
-            picker(kit, model, [*models, (f"{DEMO_MODEL} (small, from the Hub)", DEMO_MODEL)]),
+            picker(widgets, model, [*models, (f"{DEMO_MODEL} (small, from the Hub)", DEMO_MODEL)]),
             model.help,
-            picker(kit, data, [*files, ("nbkit's demo pairs", DEMO_DATA)]),
+            picker(widgets, data, [*files, ("nbkit's demo pairs", DEMO_DATA)]),
             data.help,
             method.control,
             method.help,
@@ -86,7 +83,7 @@ class Editor:
         return self.config
 
     def error(self) -> ConfigError:
-        return ConfigError("\n".join(f"`{name}` {problem}" for name, problem in self.problems.items()), self.problems)
+        return fields_error(self.problems)
 
     def flag(self, problems: Mapping[str, str], unfold: bool = False) -> None:
         for name, field in self.fields.items():
@@ -105,7 +102,7 @@ class Editor:
         changes = []
         for field in self._members(title):
             value = getattr(self._draft, field.name)
-            if value != values.default(field.name):
+            if value != default_of(field.name):
                 brief = values.shape_of(field.name) in ("line", "choice") and len(values.to_text(value)) <= 20
                 changes.append(f"{field.name} {values.to_text(value)}" if brief else field.name)
         return " · ".join(changes)
@@ -116,15 +113,14 @@ class Editor:
         method = self.fields["method"].value
         given, self.problems = {}, {}
         for name, field in self.fields.items():
-            applies = _applies(name, method)
-            field.show(applies)
+            field.show(shown := applies(name, method))
             try:
-                if applies and (value := field.value) is not None:
+                if shown and (value := field.value) is not None:
                     given[name] = value
             except ValueError as error:
                 self.problems[name] = str(error)
         for title, section in self.sections.items():
-            show(section.widget, any(_applies(field.name, method) for field in self._members(title)))
+            show(section.widget, any(applies(field.name, method) for field in self._members(title)))
         self._draft = self._validated(given)
         missing = [name for name in _STAND_INS if name not in given and name not in self.problems]
         wrong = dict(self.problems)

@@ -5,12 +5,12 @@ from typing import Any
 
 import ipywidgets
 
-from nbkit.config import Config
-from nbkit.hardware.secrets import redact
+from nbkit.config import Config, default_of
+from nbkit.methods import METHODS
+from nbkit.system.secrets import plain, redact
 from nbkit.ui.draw.markup import muted, prose
 from nbkit.ui.form import values
-from nbkit.ui.kit import Kit, Widget, mark, show
-from nbkit.ui.words import METHOD_NAMES, plain
+from nbkit.ui.widgets import Widget, WidgetSet, mark, show
 
 _BOXES = {"line": ipywidgets.Text, "paragraph": ipywidgets.Textarea, "mapping": ipywidgets.Textarea}
 _EXAMPLES = {"trainer_args": "such as  warmup_steps: 10", "columns": "such as  prompt: question"}
@@ -18,14 +18,14 @@ _SECRET = "held a secret, which was removed because notebooks can save their wid
 
 
 class Field:
-    def __init__(self, kit: Kit, name: str, changed: Callable[[], None], label: str | None = None) -> None:
+    def __init__(self, widgets: WidgetSet, name: str, changed: Callable[[], None], label: str | None = None) -> None:
         self.name = name
         self._changed = changed
         self._is_box = values.shape_of(name) in _BOXES
         self._given: tuple[str, Any] | None = None  # text that stands for a value exactly, until it is edited
         self._held_secret = False
-        self.control = _control(kit, name, label or name)
-        self.help = kit.html(classes="help")
+        self.control = _control(widgets, name, label or name)
+        self.help = widgets.html(classes="help")
         self.control.observe(self._edited, "value")
         self.flag(None)
 
@@ -46,7 +46,7 @@ class Field:
             self.control.value = value
             return
         in_memory = self.name == "data" and not isinstance(value, str | None)
-        text = "" if in_memory or value == values.default(self.name) else plain(values.to_text(value))
+        text = "" if in_memory or value == default_of(self.name) else plain(values.to_text(value))
         self._given, self._held_secret = (text, value), False
         self.control.placeholder = f"Your {type(value).__name__}, held in memory" if in_memory else _hint(self.name)
         self.control.value = text
@@ -72,25 +72,25 @@ class Field:
 
 
 def _hint(name: str) -> str:
-    return _EXAMPLES.get(name) or values.to_text(values.default(name))
+    return _EXAMPLES.get(name) or values.to_text(default_of(name))
 
 
-def _control(kit: Kit, name: str, label: str) -> Widget:
+def _control(widgets: WidgetSet, name: str, label: str) -> Widget:
     shape, classes = values.shape_of(name), f"control grow field-{name}"
     if shape in _BOXES:
-        return kit.make(_BOXES[shape], classes, description=label, placeholder=_hint(name))
-    common = {"description": label, "value": values.default(name)}
+        return widgets.make(_BOXES[shape], classes, description=label, placeholder=_hint(name))
+    common = {"description": label, "value": default_of(name)}
     if shape == "flag":
-        return kit.make(ipywidgets.Checkbox, classes, indent=False, **common)
+        return widgets.make(ipywidgets.Checkbox, classes, indent=False, **common)
     if name == "method":
-        options = [(METHOD_NAMES.get(method, method), method) for method in values.choices(name)]
-        return kit.make(ipywidgets.ToggleButtons, classes, options=options, **common)
-    return kit.make(ipywidgets.Dropdown, classes, options=values.choices(name), **common)
+        options = [(method.title, key) for key, method in METHODS.items()]
+        return widgets.make(ipywidgets.ToggleButtons, classes, options=options, **common)
+    return widgets.make(ipywidgets.Dropdown, classes, options=values.choices(name), **common)
 
 
-def picker(kit: Kit, field: Field, offers: list[tuple[str, str]]) -> Widget:
+def picker(widgets: WidgetSet, field: Field, offers: list[tuple[str, str]]) -> Widget:
     """The field's box, with a menu beside it that fills it in. Each offer is a label and a value."""
-    menu = kit.make(ipywidgets.Dropdown, f"found found-{field.name}", options=[("Choose…", ""), *offers])
+    menu = widgets.make(ipywidgets.Dropdown, f"found found-{field.name}", options=[("Choose…", ""), *offers])
 
     def chosen(change: Any) -> None:
         if change.new:
@@ -98,4 +98,4 @@ def picker(kit: Kit, field: Field, offers: list[tuple[str, str]]) -> Widget:
             menu.value = ""
 
     menu.observe(chosen, "value")
-    return kit.row([field.control, menu])
+    return widgets.row([field.control, menu])

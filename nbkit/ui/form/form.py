@@ -8,19 +8,19 @@ from IPython.display import display
 
 from nbkit.config import Config
 from nbkit.errors import NbkitError
-from nbkit.runs.folder import RunFolder
-from nbkit.runs.job import Job
+from nbkit.jobs.job import Job
+from nbkit.store.folder import RunFolder
 from nbkit.ui import kernel
 from nbkit.ui.draw import style
 from nbkit.ui.draw.markup import muted
 from nbkit.ui.form.code import as_code
 from nbkit.ui.form.live import LivePanel
 from nbkit.ui.form.setup import Setup
-from nbkit.ui.kit import Kit, Widget, present, show
-from nbkit.ui.prompt_box import PromptBox, can_answer
-from nbkit.ui.snapshot import Snapshot
-from nbkit.ui.story import Story
-from nbkit.ui.summary import headline
+from nbkit.ui.panel.prompt_box import PromptBox, can_answer
+from nbkit.ui.panel.run_reader import RunReader
+from nbkit.ui.panel.snapshot import Snapshot
+from nbkit.ui.panel.summary_text import headline
+from nbkit.ui.widgets import Widget, WidgetSet, present, show
 
 _SHELF: "kernel.Shelf[Form]" = kernel.Shelf(room=4)
 
@@ -38,12 +38,12 @@ class Form:
 
     def _open(self, config: Config | None) -> None:
         replaced = _SHELF.add(self)
-        self._kit = kit = Kit()
-        self._setup = Setup(kit, config, self._start)
-        self._stage = kit.column([])
-        self._outcome = kit.html(classes="grow")
-        self._after = kit.row([self._outcome, kit.button("Back to the settings", self._edit)], "hidden")
-        self.widget: Widget = kit.card(style.FORM, [self._setup.widget, self._stage, self._after])
+        self._widgets = widgets = WidgetSet()
+        self._setup = Setup(widgets, config, self._start)
+        self._stage = widgets.column([])
+        self._outcome = widgets.html(classes="grow")
+        self._after = widgets.row([self._outcome, widgets.button("Back to the settings", self._edit)], "hidden")
+        self.widget: Widget = widgets.card(style.FORM, [self._setup.widget, self._stage, self._after])
         self._closed = False
         # Running the cell again must not leave a run going with nothing on screen to stop it.
         for form in (self, *replaced):
@@ -81,14 +81,14 @@ class Form:
             self._follow(job)
 
     def _follow(self, job: Job) -> None:
-        self._live = live = LivePanel(Story(job), self._ended)
+        self._live = live = LivePanel(RunReader(job), self._ended)
         self._setup.show(False)
         self._stage.children = [live.widget]
         live.clock.tick()
 
-    def _ended(self, story: Story, run: Snapshot) -> None:
+    def _ended(self, reader: RunReader, run: Snapshot) -> None:
         self._drop_panel()
-        self._summaries.insert(0, story.summary(run))
+        self._summaries.insert(0, reader.summary(run))
         if self._output:
             self._output.update(self._joined_summaries(), raw=True)
         if run.failure:
@@ -120,7 +120,7 @@ class Form:
         """Take the form off the page. A run that it started goes on, and `config` and `run` stay."""
         self._drop_panel()
         self._setup.close()
-        self._kit.close()
+        self._widgets.close()
         self._closed = True
 
     def _ipython_display_(self, **_: Any) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from nbkit.ui.form.values import default
+from nbkit.config import default_of
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ _GOVERNED = sorted({name for preset in PRESETS.values() for name in preset.field
 
 def values_of(title: str) -> dict[str, Any]:
     """What choosing a preset sets, which includes undoing the other presets."""
-    return {name: PRESETS[title].fields.get(name, default(name)) for name in _GOVERNED}
+    return {name: PRESETS[title].fields.get(name, default_of(name)) for name in _GOVERNED}
 
 
 def matching(values: Mapping[str, Any]) -> str | None:

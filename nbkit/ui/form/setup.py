@@ -9,47 +9,51 @@ import ipywidgets
 
 from nbkit.config import Config
 from nbkit.errors import ConfigError, NbkitError
-from nbkit.hardware.gpus import read_gpus
-from nbkit.hardware.host import read_host
-from nbkit.hardware.platforms import current_platform
+from nbkit.system.gpus import read_gpus
+from nbkit.system.host import read_host
+from nbkit.system.platforms import current_platform
 from nbkit.ui.draw import markup
-from nbkit.ui.draw.memory import machine_line
+from nbkit.ui.draw.memory_meters import machine_line
 from nbkit.ui.form.code import as_code
 from nbkit.ui.form.editor import Editor
-from nbkit.ui.form.outlook import Outlook
-from nbkit.ui.kit import Kit, Section, Widget, show
+from nbkit.ui.form.preview_pane import PreviewPane
+from nbkit.ui.widgets import Section, Widget, WidgetSet, show
 
 
 class Setup:
-    def __init__(self, kit: Kit, config: Config | None, start: Callable[[], None]) -> None:
+    def __init__(self, widgets: WidgetSet, config: Config | None, start: Callable[[], None]) -> None:
         self.shown = True
-        self.editor = Editor(kit, self._changed)
-        self._outlook = Outlook(kit, self.editor.fill)
-        self._message = kit.html()
-        # Start and the outlook often find the same fault, and it should be said once.
-        self._message.observe(lambda change: show(self._outlook.findings, not change.new), "value")
-        self._code = kit.html(classes="code")
-        self._start = kit.button("Start", start, "primary")
+        self.editor = Editor(widgets, self._changed)
+        self._preview = PreviewPane(widgets, self.editor.fill)
+        self._message = widgets.html()
+        # Start and the preview often find the same fault, and it should be said once.
+        self._message.observe(lambda change: show(self._preview.findings, not change.new), "value")
+        self._code = widgets.html(classes="code")
+        self._start = widgets.button("Start", start, "primary")
         machine = machine_line(current_platform(), read_gpus(), read_host(Path.cwd()))
         title = markup.block("title", "<b>Fine-tune on preferences</b>") + markup.block("aside", markup.muted(machine))
-        sections = [*self.editor.sections.values(), self._file_section(kit), Section(kit, "Show as code", self._code)]
-        self.widget = kit.column(
+        sections = [
+            *self.editor.sections.values(),
+            self._file_section(widgets),
+            Section(widgets, "Show as code", self._code),
+        ]
+        self.widget = widgets.column(
             [
-                kit.html(title),
+                widgets.html(title),
                 self.editor.first,
-                kit.row([self._start, self._outlook.status, self._outlook.clock.widget], "go"),
+                widgets.row([self._start, self._preview.status, self._preview.clock.widget], "go"),
                 self._message,
-                self._outlook.findings,
-                kit.column([*self._outlook.sections, *(section.widget for section in sections)], "folds"),
+                self._preview.findings,
+                widgets.column([*self._preview.sections, *(section.widget for section in sections)], "folds"),
             ]
         )
         self.editor.fill(dict(config or {}))
 
-    def _file_section(self, kit: Kit) -> Section:
-        self._path = kit.make(ipywidgets.Text, "control grow path", description="YAML file", value="nbkit.yaml")
-        self._file_message = kit.html()
-        row = kit.row([self._path, kit.button("Load", self._load), kit.button("Save", self._save)])
-        return Section(kit, "Load or save", kit.column([row, self._file_message], "fields"))
+    def _file_section(self, widgets: WidgetSet) -> Section:
+        self._path = widgets.make(ipywidgets.Text, "control grow path", description="YAML file", value="nbkit.yaml")
+        self._file_message = widgets.html()
+        row = widgets.row([self._path, widgets.button("Load", self._load), widgets.button("Save", self._save)])
+        return Section(widgets, "Load or save", widgets.column([row, self._file_message], "fields"))
 
     def _load(self) -> None:
         with self.reporting_errors(self._file_message):
@@ -72,7 +76,7 @@ class Setup:
         self._message.value = self._file_message.value = ""
         waiting = markup.muted("The cell appears here once the settings are complete.")
         self._code.value = markup.lines([as_code(config)]) if config else waiting
-        self._outlook.aim(config if self.shown else None)
+        self._preview.aim(config if self.shown else None)
 
     @contextmanager
     def reporting_errors(self, place: Widget = None) -> Iterator[None]:
@@ -92,12 +96,12 @@ class Setup:
     @contextmanager
     def starting(self) -> Iterator[None]:
         self._start.disabled, self._start.description = True, "Starting…"
-        self._outlook.pause()  # the run works the same things out, and needs the cores
+        self._preview.pause()  # the run works the same things out, and needs the cores
         try:
             yield
         finally:
             self._start.disabled, self._start.description = False, "Start"
-            self._outlook.aim(self.editor.config)
+            self._preview.aim(self.editor.config)
 
     def complain(self, message: str) -> None:
         self._message.value = markup.notice("error", message)
@@ -106,12 +110,12 @@ class Setup:
         self.shown = shown
         show(self.widget, shown)
         if shown:
-            self._outlook.aim(self.editor.config)
+            self._preview.aim(self.editor.config)
         else:
-            self._outlook.pause()
+            self._preview.pause()
 
     def close(self) -> None:
-        self._outlook.pause()
+        self._preview.pause()
 
 
 def _holds_settings(path: Path) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 
 import yaml
 
-from nbkit.config import Config
+from nbkit.config import Config, default_of, takes_mapping
 
 Shape = Literal["flag", "choice", "mapping", "paragraph", "line"]
 
@@ -31,19 +31,13 @@ def shape_of(name: str) -> Shape:
         return "flag"
     if get_origin(annotation) is Literal:
         return "choice"
-    if any(get_origin(option) is dict for option in (annotation, *get_args(annotation))):
+    if takes_mapping(name):
         return "mapping"
     return "paragraph" if name == "chat_template" else "line"
 
 
 def choices(name: str) -> tuple[Any, ...]:
     return get_args(Config.model_fields[name].annotation)
-
-
-def default(name: str) -> Any:
-    """None for a field that is required."""
-    field = Config.model_fields[name]
-    return None if field.is_required() else field.default
 
 
 def to_text(value: Any) -> str:
@@ -59,7 +53,7 @@ def to_text(value: Any) -> str:
 def from_text(name: str, text: str) -> Any:
     """An empty box means the default. Raises ValueError with the rest of a sentence that starts with the field."""
     if not text.strip():
-        return default(name)
+        return default_of(name)
     if shape_of(name) == "mapping":
         return _mapping(text)
     if name == "time_budget":  # it takes text too, so nothing else would make "3600" a number

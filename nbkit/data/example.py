@@ -1,0 +1,55 @@
+"""An example, as every stage from reading to scoring holds it: first as messages, then as token ids."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+Part = TypeVar("Part")
+Other = TypeVar("Other")
+
+
+@dataclass(frozen=True)
+class Example(Generic[Part]):
+    """A prompt and its answers, best first. Rank 0 is a good answer, so a lone one of rank 1 is labelled as bad."""
+
+    prompt: list[Part]
+    answers: tuple[list[Part], ...]
+    ranks: tuple[int, ...]
+    row: int = 0  # in the source
+
+    @classmethod
+    def of(cls, prompt: list[Part], chosen: list[Part], rejected: list[Part], row: int = 0) -> "Example[Part]":
+        """From `columns`."""
+        ranked = {rank: answer for rank, answer in enumerate((chosen, rejected)) if answer}
+        return cls(prompt, tuple(ranked.values()), tuple(ranked), row)
+
+    @property
+    def sides(self) -> dict[str, list[Part]]:
+        """The best answer as "chosen" and the worst as "rejected", where it has them."""
+        return {"rejected" if rank else "chosen": answer for rank, answer in zip(self.ranks, self.answers, strict=True)}
+
+    @property
+    def columns(self) -> tuple[list[Part], list[Part], list[Part]]:
+        """As it is stored: prompt, chosen and rejected, with an empty list for a side that it lacks."""
+        return self.prompt, self.sides.get("chosen", []), self.sides.get("rejected", [])
+
+    def rewritten(self, prompt: list[Other], answers: Iterable[list[Other]]) -> "Example[Other]":
+        return Example(prompt, tuple(answers), self.ranks, self.row)
+
+    @property
+    def size(self) -> int:
+        return len(self.prompt) + sum(map(len, self.answers))
+
+    @property
+    def longest(self) -> int:
+        """The prompt with its longest answer, which is what `max_length` limits."""
+        return len(self.prompt) + max(map(len, self.answers))
+
+    @property
+    def has_twins(self) -> bool:
+        """Whether two answers are the same, and so hold no preference."""
+        return any(answer in self.answers[:place] for place, answer in enumerate(self.answers))
+
+
+Conversation = Example[dict[str, str]]
+Tokens = Example[int]

@@ -1,0 +1,1 @@
+"""From rows to examples: which column is which, and what its cells mean."""

@@ -1,0 +1,85 @@
+"""Conversations that were flattened into one text: Human/Assistant transcripts, and the common chat templates."""
+
+import os
+import re
+
+from nbkit.data.formats.messages import Turns, message
+
+_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+_TURN = re.compile(
+    r"<\|im_start\|>(\w+)\n|<\|start_header_id\|>(\w+)<\|end_header_id\|>\n*|<start_of_turn>(\w+)\n"
+    r"|<\|(system|user|assistant)\|>\n?|(\[/?INST\]) ?"
+)
+_TURN_ROLES = {"system": "system", "user": "user", "[INST]": "user", "tool": "tool"}
+_STARTS = r"(?:<s>|<bos>|<\|begin_of_text\|>)"
+_ENDS = r"(?:</s>|<eos>|<end_of_turn>|<\|(?:im_end|eot_id|end|endoftext|end_of_text)\|>)"
+_TEMPLATED = re.compile(rf"\s*{_STARTS}*\s*(?:{_TURN.pattern})")
+_ANY_MARK = re.compile(f"{_ENDS}|{_TURN.pattern}")
+_END = re.compile(rf"(?:{_ENDS}|{_STARTS})\Z")
+
+
+def is_transcript(text: str) -> bool:
+    opening = _SPEAKER.match(text)
+    return opening is not None and opening[1] == "Human" and "\n\nAssistant:" in text
+
+
+def _parse_transcript(text: str) -> Turns:
+    parts = _SPEAKER.split(text)[1:]
+    return [message("user" if who == "Human" else "assistant", said) for who, said in zip(parts[::2], parts[1::2])]  # noqa: B905
+
+
+def is_templated(text: str) -> bool:
+    """A text that only starts with a tag may be a question about it, so a second mark must follow."""
+    opening = _TEMPLATED.match(text)
+    return opening is not None and _ANY_MARK.search(text, opening.end()) is not None
+
+
+def without_end_marks(text: str) -> str:
+    while end := _END.search(text.rstrip()[-30:]):
+        text = text.rstrip()[: -len(end[0])]
+    return text.strip()
+
+
+def parse_templated(text: str) -> Turns:
+    """The turns in a templated prompt, without the empty one that awaits the answer."""
+    marks = list(_TURN.finditer(text))
+    ends = [mark.start() for mark in marks[1:]] + [len(text)]
+    turns = [
+        message(_TURN_ROLES.get(mark[mark.lastindex or 0], "assistant"), without_end_marks(text[mark.end() : end]))
+        for mark, end in zip(marks, ends, strict=True)
+    ]
+    return [turn for turn in turns if turn["content"]]
+
+
+def from_whole_texts(prompt: Turns | None, answers: list[Turns]) -> tuple[Turns | None, list[Turns]]:
+    """Where the prompt or the answers are flattened conversations, a prompt and bare answers. Otherwise no change."""
+    question, texts = _bare_text(prompt, "user"), [_bare_text(answer, "assistant") for answer in answers]
+    shared = _split_shared(texts[0], texts[-1]) if all(texts) else None
+    if shared and (not prompt or (question and question.strip() in shared[0])):
+        question = shared[0]
+        prompt = [message("user", question)]
+        answers = [[message("assistant", text)] for text in shared[1 : 1 + len(texts)]]
+    if is_transcript(question) and question.rstrip().endswith("\n\nAssistant:"):
+        answers = [[message(turn["role"], turn["content"].removeprefix(" ")) for turn in turns] for turns in answers]
+        return _parse_transcript(question.rstrip())[:-1], answers
+    return prompt, answers
+
+
+def _bare_text(turns: Turns | None, role: str) -> str:
+    return turns[0]["content"] if turns and len(turns) == 1 and turns[0]["role"] == role else ""
+
+
+def _split_shared(chosen: str, rejected: str) -> tuple[str, str, str] | None:
+    """Two whole texts as a prompt and two answers, split at the last assistant marker that they share.
+
+    The bare common prefix would reach into the answers, and the last marker of each may lie inside one.
+    """
+    shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (these are not paths)
+    if is_templated(shared):
+        roles = ((mark.end(), mark[mark.lastindex or 0]) for mark in _TURN.finditer(shared))
+        ends = [end for end, role in roles if role not in _TURN_ROLES]
+    elif is_transcript(shared):
+        ends = [mark.end() for mark in re.finditer("\n\nAssistant:", shared)]
+    else:
+        return None
+    return (shared[: ends[-1]], chosen[ends[-1] :], rejected[ends[-1] :]) if ends else None

@@ -1,0 +1,1 @@
+"""From files, folders, the Hub and tables in memory to rows."""

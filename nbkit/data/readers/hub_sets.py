@@ -1,0 +1,45 @@
+"""Rows from a Hub data set, through `datasets`."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from nbkit.data.readers.in_memory import dataset_rows
+from nbkit.data.readers.splits import choose_split
+from nbkit.errors import DataError
+from nbkit.system.secrets import hub_token
+
+HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?")
+
+
+def read_hub(source: str, split: str | None, stream: bool) -> Iterator[Any]:
+    """`source` is owner/name or owner/name:config. With `stream`, only the rows that are read are downloaded."""
+    import datasets
+
+    repository, _, config = source.partition(":")
+    token = hub_token()  # the Hub's own look-up does not know Kaggle's secrets
+    try:
+        try:
+            # Opening a stream downloads nothing, so a wrong split is refused before a download starts.
+            splits = datasets.load_dataset(repository, config or None, streaming=True, token=token)
+            choose_split(split, list(splits), source)
+        except (ConnectionError, NotImplementedError):  # an earlier download may serve, and a tar cannot be streamed
+            stream = False
+        if not stream:
+            splits = datasets.load_dataset(repository, config or None, token=token)
+        yield from dataset_rows(splits[choose_split(split, list(splits), source)])
+    except DataError:
+        raise
+    except Exception as error:  # the network, the Hub and each file format raise their own kinds
+        raise _explained(error, source) from error
+
+
+def _explained(error: Exception, source: str) -> DataError:
+    said = str(error).strip().split("\nExample of usage")[0][:500]
+    if "config" in said.lower() and isinstance(error, ValueError):
+        advice = f"Name a config like this: {source.partition(':')[0]}:CONFIG."
+    elif isinstance(error, FileNotFoundError):
+        advice = "No file or folder has that name either. Check it; for a private or gated set, set HF_TOKEN."
+    else:
+        advice = "Check the id and the connection (on Kaggle, turn Internet on), or download the files and name them."
+    return DataError(f"Cannot load {source} from the Hub: {said.rstrip('.')}. {advice}")

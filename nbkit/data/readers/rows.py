@@ -1,0 +1,95 @@
+"""Any source as one stream of numbered rows."""
+
+import os
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nbkit.data import column_names
+from nbkit.data.readers import in_memory
+from nbkit.data.readers.cells import BadValue, Cells, check_limits
+from nbkit.data.readers.hub_sets import read_hub
+from nbkit.data.readers.local_files import files_of, read_file
+from nbkit.data.readers.paths import check_source
+from nbkit.data.readers.splits import choose_split, parse_split
+from nbkit.data.row_log import RowLog
+from nbkit.errors import DataError
+from nbkit.system.files import is_local
+
+
+class Row(NamedTuple):
+    number: int  # runs on through the files of a folder
+    cells: Cells
+    file: str
+    number_in_file: int
+
+    @property
+    def place(self) -> str:
+        return f"Row {self.number_in_file} of {self.file}"
+
+
+def name_of(source: Any) -> str:
+    if not isinstance(source, str | os.PathLike):
+        return in_memory.NAME
+    text = os.fspath(source)
+    return Path(text).expanduser().absolute().name if is_local(text) else text
+
+
+def read_rows(
+    source: Any, split: str | None, row_log: RowLog, expected: Collection[str] = column_names.KNOWN, few: bool = False
+) -> Iterator[Row]:
+    """`expected` are the column names that mark a sheet's header. `few` says that only the first rows will be read."""
+    if isinstance(source, os.PathLike):
+        source = os.fspath(source)
+    if isinstance(source, str):
+        check_source(source)
+    last = 0
+    offsets: dict[str | None, int] = {}
+    for part in parse_split(split):
+        offset = offsets.setdefault(part.name, last)
+        total = 0
+        if part.needs_total:
+            source = list(source) if isinstance(source, Iterator) else source
+            total = sum(1 for _ in _split_rows(source, part.name, RowLog(), expected, False, 0))
+        stream = (few or part.stop is not None) and not part.needs_total
+        for row in islice(_split_rows(source, part.name, row_log, expected, stream, offset), *part.bounds(total)):
+            last = max(last, row.number)
+            yield row
+
+
+def _split_rows(
+    source: Any, split: str | None, row_log: RowLog, expected: Collection[str], stream: bool, offset: int
+) -> Iterator[Row]:
+    for name, read in _tables(source, split, row_log, expected, stream):
+        number = 0
+        for number, cells in read(row_log.after(offset)):
+            row = Row(offset + number, cells, name, number)
+            if cells is None:
+                row_log.drop("null row", row.number)
+                continue
+            try:
+                if not isinstance(cells, dict):
+                    raise BadValue(f"is {cells!r:.60}, but a row must be an object with named columns.")
+                check_limits(cells)
+            except BadValue as error:
+                raise DataError(f"{row.place} {error}") from None
+            yield row
+        offset += number
+
+
+def _tables(
+    source: Any, split: str | None, row_log: RowLog, expected: Collection[str], stream: bool
+) -> list[tuple[str, Callable[[RowLog], Iterator[tuple[int, Any]]]]]:
+    """The name and the reader of each table in the split."""
+    if not isinstance(source, str):
+        splits = in_memory.splits_in(source) or {"train": source}
+        table = splits[choose_split(split, list(splits), in_memory.NAME)]
+        return [(in_memory.NAME, lambda _: in_memory.read_memory(table))]
+    if not is_local(source):
+        return [(source, lambda _: in_memory.numbered(read_hub(source, split, stream), source))]
+    path = Path(source).expanduser()
+    sheet = None if path.is_dir() else split
+    files = files_of(path, split, row_log)
+    return [(file.name, partial(read_file, file, expected=expected, sheet=sheet)) for file in files]

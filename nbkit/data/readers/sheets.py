@@ -1,0 +1,179 @@
+"""Rows from CSV, TSV and xlsx: finding the header among titles and blank rows, and keeping every cell as text.
+
+Python's reader is used for CSV, not Arrow's, because it says which line is malformed and allows ragged titles.
+"""
+
+import csv
+import io
+import re
+import warnings
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from contextlib import closing, suppress
+from datetime import datetime, time
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO, Any
+
+from nbkit.data import column_names
+from nbkit.data.readers.cells import MAX_ROW_CHARACTERS, TOO_LARGE, Cells, column_key, distinct_titles
+from nbkit.data.readers.text_files import bounded_lines, open_bytes, open_text
+from nbkit.data.row_log import RowLog
+from nbkit.errors import DataError
+from nbkit.formatting import counted
+
+_HEADER_ROWS = 50
+_EXCEL_CELL_LIMIT = 32_767
+
+Line = tuple[int, list[str]]
+
+
+def read_csv(path: Path, row_log: RowLog, expected: Collection[str], tabs: bool) -> Iterator[tuple[int, Cells]]:
+    """Rows are numbered as a spreadsheet shows them. `expected` are the column names that mark the header."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    with open_text(path, row_log) as file:
+        head = file.read(1 << 20)
+        file.seek(0)
+        samples = {mark: _sample(head, mark) for mark in ("\t,;|" if tabs else ",;\t|")}
+        delimiter = max(samples, key=lambda mark: _find_header(samples[mark], expected)[0])
+        _, index = _find_header(samples[delimiter], expected)
+        header = samples[delimiter][index] if samples[delimiter] else []
+        spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+        starts = [0]
+
+        def place(row: int) -> str:
+            return f"Line {starts[0]} of {path.name}" + (f" (row {row})" if row != starts[0] else "")
+
+        records = _records(file, path.name, delimiter, spaced, index, starts)
+        yield from _under_header(records, row_log, place)
+
+
+def _sample(head: str, delimiter: str) -> list[list[str]]:
+    rows: list[list[str]] = []
+    with suppress(csv.Error):
+        rows.extend(islice(csv.reader(io.StringIO(head), delimiter=delimiter), _HEADER_ROWS))
+    return rows
+
+
+def _records(file: IO[str], name: str, delimiter: str, spaced: bool, skip: int, starts: list[int]) -> Iterator[Line]:
+    """The records from the header on. `starts` holds the line on which the latest began."""
+    lines = bounded_lines(file, name)
+    titles = csv.reader(lines, delimiter=delimiter)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    try:
+        for _ in range(skip):
+            next(titles)
+        starts[0] = titles.line_num + 1
+        for line in enumerate(reader, skip + 1):
+            yield line
+            starts[0] = titles.line_num + reader.line_num + 1
+    except csv.Error as error:
+        problem = f'has a stray or unclosed quote ({error}). Put the cell in quotes, and write each " in it as "".'
+        raise DataError(f"Line {starts[0]} of {name} {TOO_LARGE if 'limit' in str(error) else problem}") from None
+
+
+def _find_header(rows: list[list[str]], expected: Collection[str]) -> tuple[tuple[int, int], int]:
+    """How much these rows look like a table, and the index of their header.
+
+    The header is the first row with two known names, or else the first that is as wide as most.
+    """
+    widths = [sum(bool(cell.strip()) for cell in row) for row in rows]
+    if not any(widths):
+        return (0, 0), 0
+    for index, row in enumerate(rows):
+        known = len({column_key(cell) for cell in row if len(cell) < 100}.intersection(expected))
+        if known >= 2:
+            return (known, widths[index]), index
+    usual, agreeing = Counter(width for width in widths if width).most_common(1)[0]
+    for index, row in enumerate(rows):
+        has_index_column = widths[index] > 1 and not row[0].strip()  # which pandas leaves without a name
+        if widths[index] + has_index_column >= usual:
+            break
+    return (0, agreeing if usual > 1 else 0), index
+
+
+def _under_header(
+    lines: Iterator[Line], row_log: RowLog, place: Callable[[int], str] | None = None
+) -> Iterator[tuple[int, Cells]]:
+    """With `place`, which names a row, one with too many or too few cells is an error."""
+    header = [name.strip() for name in next(lines, (0, []))[1]]
+    width = len(header)
+    while header and not header[-1]:
+        header.pop()
+    titles = distinct_titles([name or f"column {position}" for position, name in enumerate(header, 1)])
+    # Some writers leave out empty cells at the end of a line, so a line may stop after the last column that it needs.
+    essential = [position for position, name in enumerate(header, 1) if column_key(name) in column_names.ESSENTIAL]
+    needed = max(essential) if len(essential) > 2 else len(header)
+    for row, cells in lines:
+        if not any(map(str.strip, cells)):
+            continue
+        if place and (len(cells) < needed or any(map(str.strip, cells[width:]))):
+            raise DataError(
+                f"{place(row)} has {counted(len(cells), 'cell')}, but the header has {width}. "
+                "Put quotes around cells that hold the separator or a line break, or remove the line."
+            )
+        if any(map(str.strip, cells[len(header) :])):
+            row_log.flag("there are cells under no heading, which were not read.", row)
+        if [cell.strip() for cell in cells[: len(header)]] == header:
+            row_log.drop("repeated header", row)
+            continue
+        if _EXCEL_CELL_LIMIT in map(len, cells):
+            row_log.flag("a cell is exactly as long as Excel allows, so Excel has probably cut it.", row)
+        yield row, dict(zip(titles, chain(cells, [""] * len(titles)), strict=False))
+
+
+def read_xlsx(path: Path, row_log: RowLog, expected: Collection[str], sheet: str | None) -> Iterator[tuple[int, Cells]]:
+    import openpyxl
+
+    with open_bytes(path) as file, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about styles and extensions, which hold no data
+        content = io.BytesIO(file.read())
+        book = openpyxl.load_workbook(content, read_only=True, data_only=True)
+    with closing(book):
+        headers = {}
+        for page in book.worksheets:
+            page.reset_dimensions()  # some writers record a wrong size
+            top = [cells for _, cells in islice(_sheet_lines(page, RowLog()), _HEADER_ROWS)]
+            headers[page.title] = _find_header(top, expected)
+        if sheet not in headers and sheet not in (None, "train"):
+            raise DataError(f"{path.name} has no sheet `{sheet}`. Set `split` to one of: {', '.join(headers)}.")
+        if sheet is None or sheet not in headers:
+            sheet = _choose_sheet({title: score for title, (score, _) in headers.items()}, path.name)
+        lines = islice(_sheet_lines(book[sheet], row_log), headers[sheet][1], None)
+        yield from _under_header(lines, row_log)
+
+
+def _choose_sheet(scores: dict[str, tuple[int, int]], name: str) -> str:
+    tables = [title for title, (known, _) in scores.items() if known]
+    tables = tables or [title for title, (_, rows) in scores.items() if rows] or list(scores)[:1]
+    training = [title for title in tables if title.strip().lower() == "train"]
+    if len(training or tables) != 1:
+        raise DataError(f"Several sheets of {name} hold data. Set `split` to one of: {', '.join(tables)}.")
+    return (training or tables)[0]
+
+
+def _sheet_lines(page: Any, row_log: RowLog) -> Iterator[Line]:
+    for row, cells in enumerate(page.iter_rows(), 1):
+        if any(cell.data_type == "e" for cell in cells):
+            row_log.flag("a cell holds an Excel error such as #NAME?, which was read as that text.", row)
+        yield row, [_shown(cell, row, row_log) for cell in cells]
+
+
+def _shown(cell: Any, row: int, row_log: RowLog) -> str:
+    """The cell as Excel shows it, which is what its author typed or meant."""
+    value = cell.value
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        return re.sub(r"\r\n?", "\n", re.sub(r"_x00([01][0-9A-F])_", lambda code: chr(int(code[1], 16)), value))
+    if isinstance(value, bool):
+        return str(value).upper()
+    if not isinstance(value, int | float):
+        row_log.flag("Excel holds a cell as a date or time. If it was typed otherwise, format it as Text.", row)
+        return str(value.date() if isinstance(value, datetime) and value.time() == time() else value)
+    style = re.fullmatch(r"([$€£]?)(#,##)?(0+)(?:\.(0+))?(%?)", cell.number_format.replace('"', ""))
+    if not style:
+        return f"{value:.15g}"
+    currency, grouped, digits, decimals, percent = style.groups("")
+    width = len(digits) + (len(decimals) + 1 if decimals else 0)
+    return f"{currency}{value * (100 if percent else 1):0{width}{',' if grouped else ''}.{len(decimals)}f}{percent}"

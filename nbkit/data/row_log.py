@@ -1,0 +1,54 @@
+"""The record of every row that was dropped or changed, so that none is in silence."""
+
+from dataclasses import dataclass, field, replace
+
+from nbkit.data.report import Drop, describe_rows
+from nbkit.formatting import counted
+
+_ROWS_KEPT = 1000
+
+
+class Dropped(Exception):
+    """This row cannot be trained on. The message is the reason that it is counted under."""
+
+
+@dataclass
+class RowLog:
+    totals: dict[str, int] = field(default_factory=dict)
+    dropped: dict[str, list[int]] = field(default_factory=dict)
+    flagged: dict[str, list[int]] = field(default_factory=dict)
+    latest: dict[str, int] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    offset: int = 0
+
+    def after(self, rows: int) -> "RowLog":
+        """The same record, for a file whose first row follows so many others."""
+        return replace(self, offset=rows)
+
+    def drop(self, reason: str, row: int) -> None:
+        self._count(self.dropped, reason, self.offset + row)
+
+    def flag(self, remark: str, row: int) -> None:
+        """Count a row that is kept. `remark` follows "In 3 rows (rows 1, 2, 3), "."""
+        row += self.offset
+        if row > self.latest.get(remark, 0):  # once a row, however many of its cells earn the remark
+            self.latest[remark] = row
+            self._count(self.flagged, remark, row)
+
+    def note(self, warning: str) -> None:
+        if warning not in self.notes:
+            self.notes.append(warning)
+
+    def drops(self) -> list[Drop]:
+        return [Drop(reason, self.totals[reason], rows) for reason, rows in self.dropped.items()]
+
+    def warnings(self) -> list[str]:
+        return self.notes + [
+            f"In {counted(self.totals[remark], 'row')} ({describe_rows(rows, self.totals[remark])}), {remark}"
+            for remark, rows in self.flagged.items()
+        ]
+
+    def _count(self, book: dict[str, list[int]], key: str, row: int) -> None:
+        self.totals[key] = self.totals.get(key, 0) + 1
+        if len(book.setdefault(key, [])) < _ROWS_KEPT:
+            book[key].append(row)

@@ -1,0 +1,95 @@
+"""Examples as token ids, split where TRL's DPOTrainer splits them, and fitted to a length."""
+
+import os
+from bisect import bisect_left
+from collections.abc import Iterator
+
+from nbkit.data.example import Conversation, Tokens
+from nbkit.data.row_log import Dropped, RowLog
+from nbkit.data.tokenize.rendering import Renderer, Texts
+from nbkit.data.tokenize.templates import Chat
+
+CUT = "the pair is over the length limit and was cut: old turns first, then the middle of the prompt, then of answers."
+
+
+class Encoder:
+    def __init__(self, chat: Chat, limit: int | None, cut: bool, row_log: RowLog) -> None:
+        self.chat, self.limit, self.cut, self.row_log = chat, limit, cut, row_log
+        self.renderer = Renderer(chat, row_log)
+        self.ending_length = len(chat.encode([chat.ending])[0])
+
+    def encode(self, examples: list[Conversation]) -> Iterator[tuple[Conversation, Tokens, Tokens | None]]:
+        """Each usable example, its whole ids, and the ids to train on: None if it was dropped for its length."""
+        rendered = []
+        for example in examples:
+            try:
+                tidy = self.renderer.tidy(example)
+                rendered.append((example, tidy, self.renderer.render(tidy)))
+            except Dropped as reason:
+                self.row_log.drop(str(reason), example.row)
+        flat = [text for _, _, texts in rendered for text in (texts.prompt, *texts.wholes)]
+        encoded = iter(self.chat.encode(flat) if flat else [])
+        for example, tidy, texts in rendered:
+            ids = self._split(tidy, texts, next(encoded), [next(encoded) for _ in texts.wholes])
+            if not ids.prompt or ids.has_twins or not any(ids.answers):
+                self.row_log.drop("identical once templated" if ids.prompt else "empty prompt", example.row)
+                continue
+            try:
+                yield example, ids, self._fit(tidy, ids)
+            except Dropped as reason:
+                self.row_log.drop(str(reason), example.row)
+                yield example, ids, None
+
+    def _split(self, example: Conversation, texts: Texts, prompt: list[int], wholes: list[list[int]]) -> Tokens:
+        """The answers start where the prompt alone and the whole conversations first differ."""
+        length = len(os.path.commonprefix([prompt, *wholes]))  # noqa: RUF071 (it takes any sequences)
+        if not all(whole.startswith(texts.prompt) for whole in texts.wholes):
+            self.row_log.flag(
+                "the chat template writes the prompt differently once an answer follows, as thinking models' do. "
+                "Scoring starts where the two differ.",
+                example.row,
+            )
+        return example.rewritten(prompt[:length], (whole[length:] for whole in wholes))
+
+    def _fit(self, example: Conversation, ids: Tokens) -> Tokens:
+        limit = self.limit
+        if limit is None or ids.longest <= limit:
+            return ids
+        if not self.cut:
+            raise Dropped("too long")
+        ids = self._without_old_turns(example, ids, limit)
+        # The prompt gives way first, but enough of it stays for the answers to be answers to something.
+        least = max(limit // 4, min(32, limit // 2))
+        prompt = _without_middle(ids.prompt, max(limit - max(map(len, ids.answers)), least), head_share=0.25)
+        room = limit - len(prompt)
+        ids = ids.rewritten(prompt, (_without_middle(answer, room, 0.5, self.ending_length) for answer in ids.answers))
+        if room <= self.ending_length or not prompt:
+            raise Dropped("empty once cut")
+        if ids.has_twins:
+            raise Dropped("identical once cut")
+        self.row_log.flag(CUT, example.row)
+        return ids
+
+    def _without_old_turns(self, example: Conversation, ids: Tokens, limit: int) -> Tokens:
+        """Drop the fewest exchanges that make the pair fit, or else all but the last. The system message stays."""
+        starts = [index for index, turn in enumerate(example.prompt) if turn["role"] == "user"][1:]
+        if not starts:
+            return ids
+
+        def from_turn(start: int) -> Tokens:
+            system = [turn for turn in example.prompt[:start] if turn["role"] == "system"]
+            shorter = example.rewritten(system + example.prompt[start:], example.answers)
+            texts = self.renderer.render(shorter)
+            prompt, *wholes = self.chat.encode([texts.prompt, *texts.wholes])
+            return self._split(shorter, texts, prompt, wholes)
+
+        first_fit = bisect_left(starts, True, hi=len(starts) - 1, key=lambda start: from_turn(start).longest <= limit)
+        return from_turn(starts[first_fit])
+
+
+def _without_middle(ids: list[int], size: int, head_share: float, least_tail: int = 1) -> list[int]:
+    """Both ends stay: they hold the start token, the cue for the answer, and the stop token."""
+    if len(ids) <= size:
+        return ids
+    tail = min(size, max(size - int(size * head_share), least_tail))
+    return ids[: size - tail] + ids[len(ids) - tail :]

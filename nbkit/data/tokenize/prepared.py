@@ -1,0 +1,40 @@
+"""Reading prepared data: its splits, and their token counts without loading the tokens."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow.compute as pc
+
+from nbkit.data.example import Example, Tokens
+
+_COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")
+
+
+def load_split(into: Path, name: Literal["train", "eval"]) -> Any:
+    """The tokenized pairs as a `datasets.Dataset`, or None if none were held out."""
+    import datasets
+
+    return datasets.load_from_disk(str(into / name)) if (into / name).is_dir() else None
+
+
+def examples_in(rows: Mapping[str, list[Any]]) -> list[Tokens]:
+    """From a slice of a split."""
+    return list(map(Example.of, *(rows[name] for name in (*_COLUMNS, "row"))))
+
+
+def part_lengths(split: Any) -> np.ndarray:
+    """Three rows (prompt, chosen, rejected) with a column for each pair."""
+    return np.array([pc.list_value_length(split.data[name]).to_numpy() for name in _COLUMNS])
+
+
+def all_lengths(data: Path) -> np.ndarray:
+    """`part_lengths` of the training and the held-out pairs together."""
+    return np.hstack([part_lengths(split) for name in ("train", "eval") if (split := load_split(data, name))])
+
+
+def sequence_lengths(data: Path) -> np.ndarray:
+    """Each pair's prompt plus its longer answer, which is what `max_length` limits."""
+    prompt, chosen, rejected = all_lengths(data)
+    return prompt + np.maximum(chosen, rejected)

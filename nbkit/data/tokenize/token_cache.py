@@ -1,0 +1,97 @@
+"""Tokenizing a source once. The result is kept under a hash of everything that decides it."""
+
+import hashlib
+import json
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow
+import tokenizers
+import transformers
+from filelock import FileLock
+
+from nbkit.data.example import Conversation
+from nbkit.data.formats.reader import ExampleReader
+from nbkit.data.row_log import RowLog
+from nbkit.data.tokenize.encoder import Encoder
+from nbkit.data.tokenize.templates import Chat
+from nbkit.system.files import cache_dir, read_json, staged, write_json
+
+_UNUSED_SECONDS = 30 * 24 * 3600
+_IDS = pyarrow.list_(pyarrow.int32())
+_SCHEMA = pyarrow.schema({"prompt_ids": _IDS, "chosen_ids": _IDS, "rejected_ids": _IDS, "row": pyarrow.int64()})
+
+
+class Tokenized(NamedTuple):
+    table: Path  # an Arrow stream of the pairs to train on
+    prompt_keys: np.ndarray  # for each of those, a hash of its prompt before cutting
+    lengths: np.ndarray  # row, prompt, chosen, rejected; before cutting, and with the pairs dropped for length
+    row_log: RowLog
+
+
+def tokenized(reader: ExampleReader, chat: Chat, tokenizer_dir: Path, limit: int | None, cut: bool) -> Tokenized:
+    """`tokenizer_dir` holds `chat`'s tokenizer as saved."""
+    folder = cache_dir("tokens") / _key(reader, chat, tokenizer_dir, limit, cut)
+    with FileLock(folder.with_suffix(".lock")):  # the other runs of a sweep wait for the first one's tokens
+        with suppress(OSError, ValueError, TypeError, KeyError, EOFError):  # missing or damaged
+            return _load(folder)
+        _prune(folder.parent)
+        with staged(folder) as draft:
+            _write(iter(reader), Encoder(chat, limit, cut, RowLog()), draft)
+        return _load(folder)
+
+
+def _key(reader: ExampleReader, chat: Chat, tokenizer_dir: Path, limit: int | None, cut: bool) -> str:
+    """Hashing the pairs themselves notices an updated Hub set, and finds a bad row before any slow work."""
+    dated = chat.render([{"role": "user", "content": "a"}]) if "strftime_now" in chat.tokenizer.chat_template else ""
+    settings = [limit, cut, chat.stop_ids, dated, transformers.__version__, tokenizers.__version__]
+    digest = hashlib.sha256(json.dumps(settings).encode())
+    for path in (*sorted(tokenizer_dir.iterdir()), *sorted(Path(__file__).parents[1].rglob("*.py"))):
+        if path.is_file():
+            digest.update(path.read_bytes())
+    for example in reader:
+        digest.update(json.dumps([example.row, *example.columns]).encode())
+    return digest.hexdigest()[:32]
+
+
+def _write(examples: Iterator[Conversation], encoder: Encoder, folder: Path) -> None:
+    lengths, keys = [], []
+    with pyarrow.ipc.new_stream(str(folder / "ids.arrow"), _SCHEMA) as writer:
+        while batch := list(islice(examples, 256)):
+            kept: list[Any] = []
+            for example, whole, fitted in encoder.encode(batch):
+                lengths.append((example.row, *map(len, whole.columns)))
+                if fitted:
+                    kept.append((*fitted.columns, example.row))
+                    keys.append(hashlib.blake2b(json.dumps(example.prompt).encode(), digest_size=8).digest())
+            if kept:
+                writer.write_batch(pyarrow.record_batch(list(map(list, zip(*kept, strict=True))), schema=_SCHEMA))
+    np.save(folder / "lengths.npy", np.array(lengths, dtype=np.int64))
+    np.save(folder / "prompts.npy", np.frombuffer(b"".join(keys), dtype=np.uint64))
+    write_json(folder / "row_log.json", {"bytes": (folder / "ids.arrow").stat().st_size, **asdict(encoder.row_log)})
+
+
+def _load(folder: Path) -> Tokenized:
+    saved = read_json(folder / "row_log.json")
+    if saved.pop("bytes") != (folder / "ids.arrow").stat().st_size:
+        raise ValueError("the ids are cut short")
+    folder.touch()
+    return Tokenized(
+        folder / "ids.arrow", np.load(folder / "prompts.npy"), np.load(folder / "lengths.npy"), RowLog(**saved)
+    )
+
+
+def _prune(cache: Path) -> None:
+    """Runs keep their own copy of the ids, so nothing depends on an old entry."""
+    for entry in cache.iterdir():
+        with suppress(OSError):
+            if time.time() - entry.stat().st_mtime > _UNUSED_SECONDS:
+                shutil.rmtree(entry)
+                entry.with_suffix(".lock").unlink()

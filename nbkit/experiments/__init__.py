@@ -1,1 +1,0 @@
-"""What follows training, from the kernel's side: evaluating, generating, sweeping, comparing and exporting."""

@@ -1,1 +1,0 @@
-"""How evaluations, comparisons and sweeps are shown, as HTML and as text."""

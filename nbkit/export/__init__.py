@@ -1,0 +1,1 @@
+"""Taking a run's result away: merging, the model card and uploading."""

@@ -1,0 +1,121 @@
+"""Writing a run's whole model, a tensor at a time. Memory follows the largest tensor and one shard, not the model."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import split_state_dict_into_shards_factory
+from safetensors.torch import save_file
+from transformers import AutoConfig
+
+from nbkit.errors import ConfigError, RunError
+from nbkit.export.lora_updates import Update, plan_updates
+from nbkit.export.target_folder import check_disk
+from nbkit.formatting import MIB
+from nbkit.inference.before_after import say, starting_files
+from nbkit.model import locating
+from nbkit.model.loading import stored_quantization, unloaded_model
+from nbkit.model.locating import ModelFiles
+from nbkit.model.precision import DTYPES
+from nbkit.model.weight_files import WeightFiles, stored_as
+from nbkit.store.folder import RunFolder
+from nbkit.system.files import read_json, write_json
+
+SHARD_BYTES = 512 * MIB
+_SAMPLE = 2**16  # values of each tensor on which rounding is measured
+
+
+def merge(folder: RunFolder, draft: Path, base: str | None, precision: str) -> dict[str, Any]:
+    """Write the weights into `draft`, and say where the config is and what rounding did."""
+    config = folder.config()
+    say("reading the base")
+    if config.lora_r:
+        source = _unquantised_base(folder, base)
+        weights = WeightFiles(source)
+        updates = plan_updates(folder.adapter, _skeleton(source, config.trust_remote_code), weights)
+    else:
+        source, updates = folder.model, {}
+        weights = WeightFiles(source)
+    floats = DTYPES.get(precision)
+    return {"source": source, "dtype": floats and _name(floats), "rounding": write(weights, updates, draft, floats)}
+
+
+def write(weights: WeightFiles, updates: dict[str, list[Update]], draft: Path, floats: torch.dtype | None) -> float:
+    """Returns the error that rounding added, as a share of the adapter's whole change."""
+    sizes = {name: entry.size(floats) for name, entry in weights.entries.items()}
+    check_disk(draft, total := sum(sizes.values()))
+    done, squares = 0, torch.zeros(2, dtype=torch.float64)
+
+    def final(name: str) -> torch.Tensor:
+        nonlocal done
+        say(f"writing the weights, {done / total:.0%}")
+        done += sizes[name]
+        return _final(weights, name, updates.get(name, []), stored_as(weights.entries[name].dtype, floats), squares)
+
+    write_shards(draft, sizes, final)
+    error, change = squares.tolist()
+    return (error / change) ** 0.5 if change else 0.0
+
+
+def write_shards(folder: Path, sizes: dict[str, int], tensor_of: Callable[[str], torch.Tensor]) -> None:
+    """In transformers' layout. The tensors are asked for one shard at a time."""
+    pattern = "model{suffix}.safetensors"
+    shards = split_state_dict_into_shards_factory(
+        sizes, get_storage_size=int, filename_pattern=pattern, max_shard_size=SHARD_BYTES
+    )
+    for file, names in shards.filename_to_tensors.items():
+        save_file({name: tensor_of(name) for name in names}, folder / file, metadata={"format": "pt"})
+    if shards.is_sharded:
+        index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
+        write_json(folder / "model.safetensors.index.json", index)
+
+
+def _final(
+    weights: WeightFiles, name: str, steps: list[Update], dtype: torch.dtype, squares: torch.Tensor
+) -> torch.Tensor:
+    """Adds the squared rounding error and the squared change to `squares`."""
+    tensor = weights.read(name).clone(memory_format=torch.contiguous_format)  # and so lets go of the file
+    if not steps and tensor.dtype == dtype:
+        return tensor
+    if steps:
+        tensor = tensor.float()
+        picked = slice(None, None, tensor.numel() // _SAMPLE | 1)
+        before = tensor.flatten()[picked].clone()
+        for step in steps:
+            tensor = step.apply(tensor)
+        exact = tensor.flatten()[picked]
+        squares += tensor.numel() * torch.stack([exact.to(dtype).float() - exact, exact - before]).square().mean(dim=1)
+    tensor = tensor.to(dtype)
+    if tensor.numel() and not all(end.isfinite() for end in tensor.aminmax()):
+        raise RunError(
+            f'{name} is not finite in {_name(dtype)}. Export with precision="fp32", or check the run\'s loss.'
+        )
+    return tensor
+
+
+def _unquantised_base(folder: RunFolder, base: str | None) -> Path:
+    trained_on = ModelFiles.load(folder.base_file).name
+    if base is None:
+        try:
+            files = starting_files(folder, with_adapter=False)
+        except RunError as error:
+            raise RunError(f"{error} If the base is somewhere else now, name it with `base=`.") from None
+    else:
+        files = locating.locate(folder.config().replace(model=base, adapter=None))
+        if files.adapter:
+            raise ConfigError(f"`base` names an adapter ({base}). Give a whole model.")
+    if stored_quantization(read_json(files.model / "config.json")):
+        raise ConfigError(
+            f"{base or trained_on} is stored quantised, and merging into it would round the adapter away. Name the "
+            'unquantised model that it was made from: `base="owner/name"`.'
+        )
+    return (files if base is None else locating.with_weights(files)).model
+
+
+def _skeleton(source: Path, trust_remote_code: bool) -> Any:
+    return unloaded_model(AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code), trust_remote_code)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

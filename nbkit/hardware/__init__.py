@@ -1,1 +1,0 @@
-"""What this machine is and has. Reading it never starts CUDA."""

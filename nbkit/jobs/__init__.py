@@ -1,0 +1,1 @@
+"""The processes of a run: starting, supervising and explaining them."""

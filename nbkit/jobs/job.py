@@ -1,0 +1,84 @@
+"""A handle on a run or a launch, from any process: how it is doing, and how to stop it."""
+
+import time
+from typing import Literal
+
+from nbkit import errors
+from nbkit.store.events import Failure
+from nbkit.store.folder import RunFolder
+from nbkit.store.progress import Progress
+from nbkit.system import processes
+
+Status = Literal["running", "finished", "stopped", "failed"]
+
+_REMOTE_SILENCE = 120  # seconds without a heartbeat after which a run on another machine counts as gone
+_VANISHED = Failure(
+    "The run's processes ended without a word: they were killed, or the machine was shut down. "
+    "`run.resume()` continues from the last checkpoint."
+)
+
+
+class Job:
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.kind: str = folder.header()["kind"]
+        self.progress = Progress(folder)
+
+    def poll(self) -> Status:
+        """Bring `progress` up to date and return the status."""
+        self.progress.update()
+        if self._alive():  # even after its last event: a run is over once its GPUs are free
+            return "running"
+        self.progress.update()  # it may have ended properly since the first read
+        return self.progress.outcome or "failed"
+
+    def _alive(self) -> bool:
+        progress = self.progress
+        if progress.supervisor is None or progress.home != str(self.folder.path):  # a copy of a run is not running
+            return False
+        if progress.supervisor.local:
+            return progress.supervisor.find() is not None
+        beats = [rank.memory[-1].time for rank in progress.ranks.values() if rank.memory]
+        return not progress.outcome and time.time() - max([progress.started or 0, *beats]) < _REMOTE_SILENCE
+
+    @property
+    def stopping(self) -> bool:
+        return self.folder.stop_file.exists()
+
+    def request_stop(self) -> None:
+        """Ask the run to save and end, and return at once. The supervisor ends it by force if it does not."""
+        if self.poll() == "running":
+            self.folder.stop_file.touch()
+
+    def kill(self) -> None:
+        """End the run's processes now, without saving."""
+        self.request_stop()
+        supervisor = self.progress.supervisor
+        if self.poll() == "running" and supervisor and (process := supervisor.find()):
+            processes.end([process], grace=5)
+
+    def wait(self, timeout: float | None = None) -> Status:
+        started = time.monotonic()
+        while (status := self.poll()) == "running" and (timeout is None or time.monotonic() - started < timeout):
+            time.sleep(0.05)
+        return status
+
+    def failure(self) -> Failure | None:
+        return (self.progress.failure or _VANISHED) if self.poll() == "failed" else None
+
+    def error(self) -> errors.NbkitError | None:
+        """The exception that describes a failed run, with the traceback and the log's path."""
+        failure = self.failure()
+        if failure is None:
+            return None
+        kind = errors.named_error([failure.error, *failure.bases])
+        error = kind.__new__(kind)  # a user's own subclass may take other arguments
+        if isinstance(error, errors.RunError):
+            log = self.folder.log_file(failure.rank)
+            parts = [failure.message, failure.traceback.rstrip(), f"Log: {log}"]
+            errors.RunError.__init__(error, "\n\n".join(filter(None, parts)), failure.rank, log)
+        elif isinstance(error, errors.ConfigError):
+            errors.ConfigError.__init__(error, failure.message, failure.fields)
+        else:
+            error.args = (failure.message,)
+        return error

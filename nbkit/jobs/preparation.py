@@ -1,0 +1,115 @@
+"""Everything that happens once before the ranks start: tokenize, plan the memory, download the weights."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from nbkit.config import Config
+from nbkit.data.report import DataReport
+from nbkit.data.tokenize.prepare import prepare_data
+from nbkit.data.tokenize.prepared import all_lengths
+from nbkit.errors import ConfigError
+from nbkit.model import locating
+from nbkit.model.loading import context_length, read_model_config
+from nbkit.model.locating import ModelFiles
+from nbkit.planning import machines
+from nbkit.planning.machines import Machine
+from nbkit.planning.plan import Plan
+from nbkit.planning.planner import Planner, basis
+from nbkit.settings import KEPT, Settings
+from nbkit.store import checkpoints
+from nbkit.store.event_log import EventWriter
+from nbkit.store.events import Phase
+from nbkit.store.folder import RunFolder
+from nbkit.system.files import staged
+from nbkit.system.gpus import read_gpus
+
+
+def prepare(folder: RunFolder, events: EventWriter, ranks: int) -> None:
+    config = folder.config()
+    earlier = ModelFiles.load(folder.base_file) if folder.base_file.exists() else None
+    files = locating.locate(config, earlier)
+    model_config = read_model_config(config, files)
+    if not folder.data.exists():  # a resumed run keeps its tokens, and needs the source no more
+        with staged(folder.data) as draft:
+            tokenize(config, files, model_config, draft)
+
+    _settle(folder, config, files, model_config, _this_machine(folder, ranks), events)
+
+    events.write(Phase("downloading" if files.revision else "loading"))
+    files = locating.with_weights(files)
+    if earlier and earlier.identity != files.identity and checkpoints.saved(folder):
+        raise ConfigError(
+            f"The weights of `model` or `adapter` have changed since the run in {folder.path} began. "
+            "Put the earlier ones back, or train into a new `output_dir`."
+        )
+    files.save(folder.base_file)
+
+
+def tokenize(config: Config, files: ModelFiles, model_config: Any, into: Path) -> DataReport:
+    return prepare_data(config, files.tokenizer, files.model, context_length(model_config), into)
+
+
+def _this_machine(folder: RunFolder, ranks: int) -> Machine:
+    machine = machines.present(read_gpus(), ranks, folder.path)
+    if machine.disk is None:
+        return machine
+    # A resumed run's checkpoints make way for its next ones.
+    taken = sum(path.stat().st_size for path in folder.checkpoints.rglob("*") if path.is_file())
+    return replace(machine, disk=machine.disk + taken)
+
+
+def _settle(
+    folder: RunFolder, config: Config, files: ModelFiles, model_config: Any, machine: Machine, events: EventWriter
+) -> None:
+    """Leave settings.json and plan.json in the folder, in agreement, or refuse the run."""
+    settings = Settings.load(folder.settings_file) if folder.settings_file.exists() else None
+    old = Plan.load(folder.plan_file) if folder.plan_file.exists() else None
+    unchanged = old is not None and old.basis == basis(config, machine)
+    if old and unchanged and old.settings == settings:
+        return
+    if settings:
+        _check_ranks(folder, settings, machine.ranks)
+    planner, lengths = Planner(config, files, model_config), all_lengths(folder.data)
+    # A run that had to leave its engine or its precision needs other memory than was planned.
+    moved = [name for name in KEPT if settings and old and getattr(settings, name) != getattr(old.settings, name)]
+    if settings and old and unchanged and not moved:  # what the run learnt from running out of memory outranks a plan
+        planner.restate(lengths, machine, settings, old).save(folder.plan_file)
+        return
+
+    begun = not moved or bool(checkpoints.saved(folder))
+    plan = planner.plan(lengths, machine, settings, begun)
+    if not plan.fits and not config.ignore_plan:
+        if settings is None:  # a run that has begun keeps the plan that belongs to its settings
+            plan.save(folder.plan_file)
+        since = "".join(f'The run had to change to `{name}="{getattr(settings, name)}"`. ' for name in moved)
+        raise ConfigError(f"{since}{plan.refusal()}\nTo start it as it is, set `ignore_plan=True`.")
+    plan.settings.save(folder.settings_file)
+    plan.save(folder.plan_file)
+    _announce(plan, config, events, settings)
+
+
+def _check_ranks(folder: RunFolder, settings: Settings, ranks: int) -> None:
+    free_to_change = (settings.engine, settings.strategy) == ("packed", "ddp") or not checkpoints.saved(folder)
+    if settings.num_processes != ranks and not free_to_change:
+        raise ConfigError(
+            f"This run's checkpoints belong to {settings.num_processes} ranks ({settings.engine} engine, "
+            f"{settings.strategy}), not {ranks}. Resume with `num_processes={settings.num_processes}`."
+        )
+
+
+def _announce(plan: Plan, config: Config, events: EventWriter, earlier: Settings | None) -> None:
+    """Say each choice that changes the result or the speed in a way that the user did not ask for."""
+    settings = plan.settings
+    surprises = {
+        "engine": settings.engine == "trl" and "the trl engine",
+        "quantization": settings.quantization != "none" and f"{settings.quantization} weights",
+        "strategy": settings.strategy != "ddp" and settings.strategy,
+    }
+    for name, choice in surprises.items():
+        if choice and getattr(config, name) == "auto" and getattr(earlier, name, None) != getattr(settings, name):
+            events.note(f"Using {choice}: {plan.reasons[name].partition(': ')[2]}")
+    for warning in plan.warnings:
+        events.note(warning, "warning")
+    if not plan.fits:
+        events.note(f"{' '.join(plan.problems)} Starting anyway, since `ignore_plan` is set.", "warning")

@@ -1,0 +1,79 @@
+"""The data report and the memory plan for a config, worked out in a helper process, since they need a tokenizer."""
+
+import pickle
+import subprocess
+import sys
+import tempfile
+
+from nbkit.config import Config
+from nbkit.data.report import DataReport
+from nbkit.errors import NbkitError, RunError
+from nbkit.jobs import calls
+from nbkit.jobs.spawning import worker_environment
+from nbkit.planning.machines import Hardware, described
+from nbkit.planning.plan import Plan
+from nbkit.system.gpus import Gpu, read_gpus
+from nbkit.system.host import Host
+from nbkit.system.secrets import redact
+
+
+class Preview:
+    """Starts at once and never blocks, except in `wait`. When done, it has a `report` and `plan`, or an `error`.
+
+    If only the plan failed, it has the report beside the error. A plan that does not fit is no error.
+    `gpus` and `host` are earlier readings to plan for, in place of the machine as it is now.
+    """
+
+    def __init__(
+        self, config: Config, hardware: Hardware = None, gpus: list[Gpu] | None = None, host: Host | None = None
+    ) -> None:
+        self.report: DataReport | None = None
+        self.plan: Plan | None = None
+        self.error: NbkitError | None = None
+        self._answer, self._output = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
+        with tempfile.TemporaryFile() as question:
+            calls.dump((config, hardware, gpus or read_gpus(), host), question)  # the helper is shown no GPU
+            question.seek(0)
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "nbkit.jobs.preview_worker", str(self._answer.fileno())],
+                stdin=question,
+                stdout=self._output,
+                stderr=self._output,
+                env=worker_environment(),
+                pass_fds=[self._answer.fileno()],
+            )
+
+    def done(self) -> bool:
+        if self._process.poll() is None:
+            return False
+        if not self._answer.closed:
+            with self._answer, self._output:
+                self._answer.seek(0)
+                self._output.seek(0)
+                if self._process.returncode == 0:
+                    self.report, self.plan, self.error = pickle.load(self._answer)
+                else:
+                    output = redact(self._output.read()[-2000:].decode(errors="replace"))
+                    self.error = RunError(f"The model and the data could not be examined:\n\n{output}")
+        return True
+
+    def wait(self) -> None:
+        try:
+            self._process.wait()
+        finally:
+            self.cancel()
+
+    def cancel(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self.done()
+
+
+def wait_for_plan(config: Config, hardware: Hardware) -> Plan:
+    if hardware is not None:
+        described(hardware, config.num_processes)  # a misspelt name need not wait for the tokenizer
+    preview = Preview(config, hardware)
+    preview.wait()
+    if preview.plan is None:
+        raise preview.error or AssertionError
+    return preview.plan

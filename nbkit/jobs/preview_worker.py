@@ -1,0 +1,50 @@
+"""The helper process behind `runs.preview.Preview`."""
+
+import os
+import pickle
+import sys
+import tempfile
+from pathlib import Path
+
+from nbkit.config import Config
+from nbkit.data.tokenize.prepared import all_lengths
+from nbkit.errors import NbkitError, RunError
+from nbkit.jobs.preparation import tokenize
+from nbkit.model import locating
+from nbkit.model.loading import read_model_config
+from nbkit.planning import machines
+from nbkit.planning.planner import Planner
+from nbkit.system.gpus import Gpu
+from nbkit.system.host import Host
+
+
+def main() -> None:
+    config, hardware, gpus, host = pickle.load(sys.stdin.buffer)
+    report = plan = error = None
+    try:
+        files = locating.locate(config)
+        model_config = read_model_config(config, files)
+        with tempfile.TemporaryDirectory(prefix="nbkit-") as scratch:
+            report = tokenize(config, files, model_config, Path(scratch))
+            lengths = all_lengths(Path(scratch))
+        plan = Planner(config, files, model_config).plan(lengths, _machine(config, hardware, gpus, host))
+    except NbkitError as raised:
+        error = raised
+    except Exception as raised:  # building a model runs its own code, and the report is still worth having
+        if report is None:
+            raise
+        error = RunError(f"{config.model} could not be built to plan its memory: {type(raised).__name__}: {raised}")
+    with os.fdopen(int(sys.argv[1]), "wb") as answer:
+        pickle.dump((report, plan, error), answer)
+
+
+def _machine(config: Config, hardware: machines.Hardware, gpus: list[Gpu], host: Host | None) -> machines.Machine:
+    if hardware is not None:
+        return machines.described(hardware, config.num_processes)
+    ranks = max(len(gpus), 1) if config.num_processes == "auto" else config.num_processes
+    machines.check_ranks(ranks, len(gpus))
+    return machines.present(gpus, ranks, Path(config.output_dir or ".").expanduser(), host)
+
+
+if __name__ == "__main__":
+    main()

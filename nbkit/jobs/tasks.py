@@ -1,0 +1,71 @@
+"""Work on a run's result, done in workers so that the kernel neither imports torch nor holds GPU memory."""
+
+import pkgutil
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from nbkit.errors import RunError
+from nbkit.jobs import calls
+from nbkit.jobs.job import Job
+from nbkit.settings import Settings
+from nbkit.store.folder import RunFolder
+from nbkit.system.gpus import read_gpus
+
+
+def saved_result(folder: RunFolder) -> Path:
+    """The adapter's or the model's folder, once nothing is writing to it."""
+    job = Job(folder)
+    if job.kind != "train":
+        raise RunError(f"{folder.path} is a launched function's folder, which holds no model. Use a training run.")
+    if job.poll() == "running":
+        raise RunError(f"The run in {folder.path} is still going. Call `run.wait()` or `run.stop()` first.")
+    result = folder.result()
+    if not result.is_dir():
+        raise RunError(f"The run in {folder.path} has {job.poll()} without saving a model. Call `run.resume()` first.")
+    return result
+
+
+class Task:
+    """Calls `function`, named as "module:function" since it needs torch, with the run's folder and `args`.
+
+    `items` is how many things there are for the GPUs to share out. With none, no GPU is used.
+    """
+
+    def __init__(self, function: str, folder: RunFolder, *args: Any, items: int) -> None:
+        saved_result(folder)
+        cards = read_gpus() if items else []
+        sharded = Settings.load(folder.settings_file).strategy != "ddp"
+        ranks = 1 if sharded else max(min(len(cards), items), 1)
+        self._job = calls.start_call(_enter, (function, folder, *args), ranks, cards if sharded else cards[:ranks])
+
+    def done(self) -> bool:
+        return self._job.poll() != "running"
+
+    @property
+    def phase(self) -> str:
+        phase = self._job.progress.phase
+        return "starting a worker" if phase in ("starting", "connecting", "running") else phase
+
+    def values(self) -> list[Any]:
+        """What each rank returned. Call it once, when `done`."""
+        if error := self._job.error():
+            raise error  # its logs are kept
+        try:
+            if self._job.poll() == "stopped":
+                raise RunError("The worker was stopped from outside before it had finished. Try again.")
+            return calls.values(self._job.folder)
+        finally:
+            self.cancel()
+
+    def cancel(self) -> None:
+        self._job.kill()
+        shutil.rmtree(self._job.folder.path, ignore_errors=True)
+
+
+def _enter(function: str, *args: Any) -> Any:
+    return pkgutil.resolve_name(function)(*args)
+
+
+Wait = Callable[[Task, str], Task]  # blocks until the task is done, showing it under a title

@@ -1,0 +1,52 @@
+"""The training methods, a row each. The rest of nbkit asks the row, and never the method's name."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+# pairs: a better and a worse answer. labels: answers that are good or bad, which pairs also give. answers: good ones.
+Takes = Literal["pairs", "labels", "answers"]
+
+
+@dataclass(frozen=True)
+class Method:
+    title: str
+    takes: Takes
+    # The default learning rates. LoRA needs ten times or more what papers give for tuning every weight.
+    lora_rate: float
+    full_rate: float
+    settings: tuple[str, ...] = ()  # its own, which are refused for a method that does not list them
+    beta: float = 0.1
+    has_reference: bool = False
+    likelihood: float = 0.0  # the weight of the chosen answer's likelihood in the loss, before `sft_weight`
+    scores_prompt: bool = False  # whether that likelihood covers the prompt too
+    loss: str | None = None  # its function in training/packed/losses.py
+    trainer: str | None = None  # its entry in training/trl/trainers.py
+
+
+_SMOOTHED = ("beta", "label_smoothing", "sft_weight")
+
+# fmt: off
+METHODS = {
+    "orpo": Method("ORPO", "pairs", 1e-4, 8e-6, ("beta",), likelihood=1.0, scores_prompt=True,
+                   loss="orpo", trainer="ORPO"),
+    "dpo": Method("DPO", "pairs", 5e-5, 1e-6, (*_SMOOTHED, "loss_type"), has_reference=True,
+                  loss="dpo", trainer="DPO"),
+    "simpo": Method("SimPO", "pairs", 5e-5, 1e-6, (*_SMOOTHED, "simpo_gamma"), beta=2.0,  # its rewards are per token
+                    loss="simpo", trainer="CPO"),
+    "kto": Method("KTO", "labels", 5e-5, 1e-6, ("beta",), has_reference=True, trainer="KTO"),
+    "sft": Method("SFT", "answers", 2e-4, 2e-5, trainer="SFT"),
+}
+# fmt: on
+
+
+def methods_using(setting: str) -> list[str]:
+    """The methods that a setting belongs to; empty if it belongs to all."""
+    return [name for name, method in METHODS.items() if setting in method.settings]
+
+
+def applies(setting: str, method: str) -> bool:
+    return method in (methods_using(setting) or [method])
+
+
+def method_taking(takes: Takes) -> str:
+    return next(name for name, method in METHODS.items() if method.takes == takes)

@@ -1,0 +1,1 @@
+"""Finding a model's files, loading it, and giving it an adapter."""

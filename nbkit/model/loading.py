@@ -1,0 +1,130 @@
+"""Loading the base model straight onto this rank's device, in its final dtype."""
+
+import copy
+import logging
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, BitsAndBytesConfig, PreTrainedModel
+
+from nbkit.config import Config
+from nbkit.errors import ConfigError
+from nbkit.model.locating import ModelFiles
+from nbkit.model.precision import DTYPES
+from nbkit.model.ungrouped_attention import use_ungrouped_attention
+from nbkit.settings import Settings
+
+
+def read_model_config(config: Config, files: ModelFiles) -> Any:
+    model_config = AutoConfig.from_pretrained(files.model, trust_remote_code=config.trust_remote_code)
+    if model_config.is_encoder_decoder:
+        raise ConfigError(
+            f"{files.name} is an encoder-decoder model. Choose a decoder-only one, such as Llama or Qwen."
+        )
+    return model_config
+
+
+def context_length(model_config: Any) -> int | None:
+    """The most tokens that the model can attend to."""
+    return getattr(model_config.get_text_config(), "max_position_embeddings", None)
+
+
+def load_base(config: Config, settings: Settings, files: ModelFiles, device: torch.device) -> PreTrainedModel:
+    return load_model(config, settings, files, weight_dtype(config, settings), {"": device})
+
+
+def load_model(config: Config, settings: Settings, files: ModelFiles, dtype: torch.dtype, device_map: Any) -> Any:
+    model_config = read_model_config(config, files)
+    options: dict[str, Any] = {"dtype": dtype, "device_map": device_map, "trust_remote_code": config.trust_remote_code}
+    if settings.quantization != "none" and not getattr(model_config, "quantization_config", None):
+        options["quantization_config"] = quantization_config(settings.quantization, dtype)
+    # On a GPU, transformers would swap in layers from the Hub, which fails offline and which no plan has seen.
+    model = model_class(model_config).from_pretrained(files.model, use_kernels=False, **options)
+    ready_for_training(model, dtype)
+    return model
+
+
+def unloaded_model(model_config: Any, trust_remote_code: bool) -> Any:
+    """On the meta device."""
+    with torch.device("meta"):
+        return model_class(model_config).from_config(copy.deepcopy(model_config), trust_remote_code=trust_remote_code)
+
+
+def weight_dtype(config: Config, settings: Settings) -> torch.dtype:
+    """Weights that are trained stay in fp32: a small update is lost in 16 bits."""
+    return DTYPES[settings.precision] if config.lora_r else torch.float32
+
+
+def model_class(model_config: Any) -> Any:
+    remote = "AutoModelForCausalLM" in (getattr(model_config, "auto_map", None) or {})
+    if remote or type(model_config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    if type(model_config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    raise ConfigError(f"A {model_config.model_type} model does not generate text. Choose a causal language model.")
+
+
+def stored_quantization(model_config: dict[str, Any]) -> dict[str, Any]:
+    """How a pre-quantised checkpoint is stored; empty for an ordinary one."""
+    text = model_config.get("text_config") or {}
+    return dict(model_config.get("quantization_config") or text.get("quantization_config") or {})
+
+
+def quantization_config(quantization: str, dtype: torch.dtype) -> BitsAndBytesConfig:
+    if quantization == "8bit":
+        return BitsAndBytesConfig(load_in_8bit=True)
+    return BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
+
+
+def ready_for_training(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    use_ungrouped_attention(text_decoder(model))
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0  # it would make the policy differ from its reference at the start
+        if hasattr(module, "compute_dtype"):  # a 4-bit layer
+            _reset_4bit(module, dtype)
+        if type(module).__name__ == "Linear8bitLt":
+            # On a GPU it would warn at every call whose input is not fp16.
+            logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
+            module.register_forward_pre_hook(_keep_8bit_scales)
+            module.register_forward_hook(_drop_8bit_input)
+            if dtype == torch.float16:
+                module.register_forward_pre_hook(_own_input_on_a_cpu)
+    for parameter in model.parameters():  # a pre-quantised checkpoint keeps its own dtype, whatever was asked for
+        if parameter.dtype in (torch.float16, torch.bfloat16) and not hasattr(parameter, "quant_state"):
+            parameter.data = parameter.data.to(dtype)
+
+
+def _keep_8bit_scales(layer: Any, inputs: tuple[torch.Tensor]) -> None:
+    """On a CPU, DoRA swaps the weight for a copy without scales, which the layer would take in place of its own."""
+    if layer.weight.SCB is None:
+        layer.weight.SCB = layer.state.SCB
+
+
+def _drop_8bit_input(layer: Any, inputs: Any, output: torch.Tensor) -> None:
+    """bitsandbytes keeps the input where neither recomputation nor offloading sees it. A frozen weight needs none."""
+    node: Any = output.grad_fn
+    if hasattr(node, "grad_shape"):
+        node.A, node.tensors = None, (None, None, None)  # the names on a CPU and on a GPU
+
+
+def _own_input_on_a_cpu(layer: torch.nn.Module, inputs: tuple[torch.Tensor]) -> tuple[torch.Tensor]:
+    """In evaluation there, bitsandbytes changes an fp16 input and restores it, which breaks the probe's backward."""
+    return (inputs[0].clone(),) if inputs[0].is_cpu and not layer.training else inputs
+
+
+def _reset_4bit(layer: Any, dtype: torch.dtype) -> None:
+    # A pre-quantised checkpoint brings its own compute dtype, usually bf16, which a T4 can only emulate.
+    layer.compute_dtype, layer.compute_type_is_set = dtype, True
+    if state := getattr(layer.weight, "quant_state", None):
+        state.dtype = dtype
+    # On some CPUs the first evaluation would repack the weights into a form that has no backward pass.
+    layer.support_avx512bf16_for_cpu = False
+
+
+def text_decoder(model: Any) -> torch.nn.Module:
+    """The stack of layers without the head. In a vision-language model, that of the text."""
+    return model.get_decoder()

@@ -1,0 +1,1 @@
+"""Reading a model's sizes off the model itself, without its weights."""

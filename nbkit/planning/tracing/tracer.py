@@ -1,0 +1,114 @@
+"""One short training pass of each engine through a model's first layers, under the recorder."""
+
+import contextlib
+import itertools
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from peft.helpers import disable_input_dtype_casting
+from torch import Tensor
+
+from nbkit.data.example import Example
+from nbkit.errors import NotPackable
+from nbkit.model.loading import text_decoder
+from nbkit.model.precision import DTYPES, autocast
+from nbkit.model.recomputation import set_recomputation
+from nbkit.model.ungrouped_attention import use_ungrouped_attention
+from nbkit.planning.anatomy import Trace
+from nbkit.planning.tracing.gpu_autocast import gpu_autocast
+from nbkit.planning.tracing.recorder import Recorder, blank
+from nbkit.training.packed.attention import packed_attention_in
+from nbkit.training.packed.fused_lora import fused_lora_in
+from nbkit.training.packed.packed_scorer import PackedScorer
+from nbkit.training.packed.packing import pack
+
+_CPU = torch.device("cpu")
+_PRIMES = (11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53, 59, 61, 67, 71, 73, 79, 83, 89, 97)
+_SCAN_CHUNK = 64  # recurrent layers pad a sequence to about this, so a padded pass stays just under it
+
+
+class Tracer:
+    def __init__(self, model: Any, layers: torch.nn.ModuleList, lora: bool) -> None:
+        """`model` is on the meta device, with its adapter, and cut down to `layers`."""
+        self._model, self._layers, self._lora = model, layers, lora
+        self._vocabulary = model.get_output_embeddings().weight.shape[0]
+        self._weight_sizes = {parameter.numel() for parameter in model.parameters()}
+        self._primes = [prime for prime in _PRIMES if all(size % prime for size in self._weight_sizes)]
+
+    def trace(self, engine: str, precision: str, recompute: bool, on_gpu: bool) -> Trace:
+        self._fill(DTYPES[precision] if self._lora else torch.float32)
+        self._model.train()
+        with warnings.catch_warnings(), gpu_autocast() if on_gpu else contextlib.nullcontext():
+            warnings.simplefilter("ignore")  # they are about the blank weights, or come again in a rank
+            set_recomputation(self._model, len(self._layers) * recompute)
+            return self._packed(precision) if engine == "packed" else self._padded(precision)
+
+    def _packed(self, precision: str) -> Trace:
+        answer, sequence, tokens = next(self._pair_lengths())
+        pair = Example.of([1] * (sequence - answer + 1), [2] * answer, [3] * answer)
+        row, scorer = pack([pair], False, _CPU), PackedScorer(self._model, precision)
+        row.layout.blocks = None  # sequences are what long pairs take, and blocks never keep more
+        scorer.head.rows = answer  # two chunks, since a trained head holds one's gradient while it makes the next
+
+        def scale_of(tensor: Tensor) -> tuple[str, int]:
+            size = tensor.numel()
+            if size in self._weight_sizes:
+                return "once", 1
+            if size % sequence == 0:
+                return ("scores", 2 * sequence**2) if size % sequence**2 == 0 else ("slots", 2 * sequence)
+            if size % answer == 0:
+                return ("logit_rows", answer) if tensor.shape[-1] == self._vocabulary else ("scored", 2 * answer)
+            return "tokens", tokens
+
+        calls: list[int | None] = []
+        with (
+            packed_attention_in(self._model),
+            disable_input_dtype_casting(self._model, active=precision != "fp32"),
+            fused_lora_in(self._model),
+        ):
+            trace = Recorder(list(self._layers), scale_of).record(lambda: scorer.score_row(row, packed_windows=calls))
+        if not calls:
+            raise NotPackable("its attention cannot be replaced")
+        return trace
+
+    def _padded(self, precision: str) -> Trace:
+        """The decoder alone: what TRL's trainers do with the logits differs by method, and is added later."""
+        length = max(prime for prime in self._primes if prime < _SCAN_CHUNK)
+        ids = torch.ones(2, length, dtype=torch.long)
+        mask = torch.ones_like(ids)
+        mask[1, -1] = 0  # any padding makes transformers build a mask of queries by keys
+
+        def scale_of(tensor: Tensor) -> tuple[str, int]:
+            if tensor.numel() in self._weight_sizes:
+                return "once", 1
+            return ("scores", 2 * length**2) if tensor.numel() % length**2 == 0 else ("tokens", 2 * length)
+
+        def forward() -> Tensor:
+            with autocast(_CPU, precision):
+                return text_decoder(self._model)(input_ids=ids, attention_mask=mask, use_cache=False).last_hidden_state
+
+        use_ungrouped_attention(text_decoder(self._model))
+        return Recorder(list(self._layers), scale_of).record(forward)
+
+    def _pair_lengths(self) -> Iterator[tuple[int, int, int]]:
+        """An answer's length, a sequence's and the packed row's, where all three are among the primes."""
+        for answer, sequence in itertools.combinations(self._primes, 2):
+            if sequence + answer - 1 in self._primes:
+                yield answer, sequence, sequence + answer - 1
+
+    def _fill(self, dtype: torch.dtype) -> None:
+        """Give the model blank weights in the dtypes that a rank would load, and gradients to add to."""
+        used = torch.nn.ModuleList([text_decoder(self._model), self._model.get_output_embeddings()])  # no vision tower
+        made: dict[Tensor, torch.nn.Parameter] = {}  # tied weights stay tied
+        for old in used.parameters():
+            new = torch.nn.Parameter(blank(old.shape, torch.float32 if old.requires_grad else dtype), old.requires_grad)
+            if new.requires_grad:
+                new.grad = blank(old.shape, torch.float32)
+            made[old] = new
+        for module in used.modules():
+            for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                setattr(module, name, made[parameter])
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                setattr(module, name, blank(buffer.shape, buffer.dtype))

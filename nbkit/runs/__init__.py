@@ -1,1 +1,0 @@
-"""The run folder and the processes around it. Nothing here imports torch into the caller's process."""

@@ -1,0 +1,78 @@
+"""Events as lines of JSON that each process appends to a file of its own, and that anyone can follow."""
+
+import contextlib
+import functools
+import json
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from nbkit.store.events import Event, Note
+from nbkit.store.folder import RunFolder
+from nbkit.system.secrets import redact
+
+_KINDS = {record.kind: record for record in Event.__subclasses__()}
+_parser = functools.cache(lambda kind: pydantic.TypeAdapter(_KINDS[kind]))
+
+
+class EventWriter:
+    """Appends to `events/<name>.jsonl`. One file a process, because Drive and NFS do not append atomically."""
+
+    def __init__(self, folder: RunFolder, name: str, attempt: int, rank: int | None = None) -> None:
+        self.attempt = attempt
+        self.rank = rank
+        self._path = folder.events / f"{name}.jsonl"
+        self._append("\n")  # ends any line that a killed process left half written
+
+    def write(self, event: Event) -> None:
+        rank = self.rank if event.rank is None else event.rank
+        stamped = replace(event, time=time.time(), attempt=self.attempt, rank=rank)
+        self._append(redact(json.dumps({"kind": event.kind, **asdict(stamped)})) + "\n")
+
+    def note(self, text: str, level: str = "info") -> None:
+        """Tell the user something; `level` is "info" or "warning"."""
+        self.write(Note(level, text))
+
+    def _append(self, text: str) -> None:
+        with self._path.open("ab", buffering=0) as file:
+            file.write(text.encode())
+
+
+class Tail:
+    """Reads the complete lines added to a file since the last call."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.offset = path, 0
+
+    def records(self) -> list[Any]:
+        """The added lines as JSON, without those that a kill or a full disk cut short."""
+        added, records = b"", []
+        with contextlib.suppress(FileNotFoundError), self.path.open("rb") as file:
+            file.seek(self.offset)
+            added = file.read()
+        self.offset += added.rfind(b"\n") + 1
+        for line in added.split(b"\n")[:-1]:
+            with contextlib.suppress(ValueError):
+                records.append(json.loads(line))
+        return records
+
+
+class EventReader:
+    """Follows every process's events."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder.events
+        self._tails: dict[Path, Tail] = {}
+
+    def read(self) -> list[Event]:
+        """The events written since the last call, oldest first."""
+        # The supervisor's file is read first: once it says that a run has ended, the others are complete.
+        paths = sorted(self._folder.glob("*.jsonl"), key=lambda path: path.stem != "supervisor")
+        events = []
+        for record in (record for path in paths for record in self._tails.setdefault(path, Tail(path)).records()):
+            with contextlib.suppress(KeyError, TypeError, ValueError):  # a later release's kind, or damage
+                events.append(_parser(record["kind"]).validate_python(record))
+        return sorted(events, key=lambda event: (event.attempt, event.time))

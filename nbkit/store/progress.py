@@ -1,0 +1,112 @@
+"""What a run's events add up to. The panel, the text output, `Run` and the supervisor all read this."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from nbkit.store import events
+from nbkit.store.event_log import EventReader
+from nbkit.store.events import Event, Failure, Memory, Note, Row
+from nbkit.store.folder import RunFolder
+from nbkit.system.processes import ProcessId
+
+_MEMORY_HISTORY = 600
+_PACE_WINDOW = 20
+
+
+@dataclass
+class Rank:
+    process: ProcessId
+    device: str  # "cpu" or the card's name
+    uuid: str | None  # the card's, as NVML spells it
+    phase: str = "starting"
+    idle: float = 0  # seconds since it last did anything
+    waiting: bool = False  # for the other ranks
+    memory: deque[Memory] = field(default_factory=lambda: deque(maxlen=_MEMORY_HISTORY))
+
+
+class Progress:
+    """Call `update` to take in new events; its cost follows what was added, not the length of the run."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._reader = EventReader(folder)
+        self.attempt = 0
+        self.started: float | None = None  # when the latest supervisor began
+        self.supervisor: ProcessId | None = None
+        self.home: str | None = None  # where the folder was then
+        self.deadline: float | None = None
+        self.outcome: events.Outcome | None = None  # once the supervisor has said so
+        self.failure: Failure | None = None
+        self.phase = "starting"  # rank 0's, or the preparation's before there are ranks
+        self.ranks: dict[int, Rank] = {}
+        self.total_steps: int | None = None
+        self.steps: list[Row] = []
+        self.rewinds = 0  # how often `steps` was cut back to a checkpoint, for readers that cache
+        self.evaluations: list[Row] = []
+        self.checkpoint: int | None = None  # the step of the last one saved
+        self.notes: list[Note] = []
+
+    def update(self) -> list[Event]:
+        added = self._reader.read()
+        for event in added:
+            self._take(event)
+        return added
+
+    @property
+    def step(self) -> int:
+        return int(self.steps[-1]["step"]) if self.steps else 0
+
+    @property
+    def seconds_left(self) -> float | None:
+        pace = self._per_second("step")
+        return (self.total_steps - self.step) / pace if pace and self.total_steps else None
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        return self._per_second("num_tokens")
+
+    def _per_second(self, name: str) -> float | None:
+        recent = self.steps[-_PACE_WINDOW:]
+        if len(recent) < 2 or name not in recent[0] or name not in recent[-1]:
+            return None
+        seconds = recent[-1]["elapsed"] - recent[0]["elapsed"]
+        return (recent[-1][name] - recent[0][name]) / seconds if seconds > 0 else None
+
+    def _take(self, event: Event) -> None:
+        rank = None if event.rank is None else self.ranks.get(event.rank)
+        match event:
+            case events.Start():
+                self.started, self.home, self.deadline = event.time, event.home, event.deadline
+                self.supervisor, self.outcome, self.failure = event.process, None, None
+                self.attempt, self.phase, self.ranks = event.attempt, "starting", {}
+            case events.Retry():
+                self.attempt, self.phase, self.ranks = event.attempt, "starting", {}
+            case events.End():
+                self.outcome, self.failure = event.status, event.failure
+            case events.Joined():
+                self.ranks[event.rank or 0] = Rank(event.process, event.device, event.uuid)
+            case events.Phase():
+                if rank:
+                    rank.phase, rank.idle = event.phase, 0
+                if not event.rank:
+                    self.phase = event.phase
+            case Memory() if rank:
+                rank.memory.append(event)
+                rank.idle, rank.waiting = event.idle, event.waiting
+            case events.Begin():
+                self.total_steps = event.total_steps
+                self._rewind(event.step)
+            case events.Step():
+                self.steps.append(event.metrics)
+            case events.Evaluated(metrics=row):
+                self.evaluations = [*(old for old in self.evaluations if old["step"] != row["step"]), row]
+            case events.Saved():
+                self.checkpoint = event.step
+            case Note():
+                self.notes.append(event)
+
+    def _rewind(self, step: int) -> None:
+        """Later rows came from weights that no checkpoint kept."""
+        if self.step > step:
+            self.steps = [row for row in self.steps if row["step"] <= step]
+            self.rewinds += 1
+        self.evaluations = [row for row in self.evaluations if row["step"] <= step]

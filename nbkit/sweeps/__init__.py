@@ -1,0 +1,1 @@
+"""Several runs: their grid, their queue and their comparison."""

@@ -1,0 +1,120 @@
+"""Several runs side by side: what each came to, and the settings in which they differ."""
+
+import json
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nbkit.config import settings_with
+from nbkit.data.report import DataReport, describe_drops
+from nbkit.errors import RunError
+from nbkit.inference.evaluation import Measures, saved_evaluation
+from nbkit.jobs.job import Job
+from nbkit.methods import methods_using
+from nbkit.store.curves import Curves, Series
+from nbkit.store.effective_settings import effective_settings
+from nbkit.store.events import Row
+from nbkit.store.folder import RunFolder
+
+Runs = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One run at one moment."""
+
+    folder: Path
+    status: str
+    step: int
+    total_steps: int | None
+    settings: dict[str, Any]
+    fingerprint: str | None  # of its data
+    held_out: Row  # the last scoring after step 0
+    evaluation: Measures | None
+    curves: Curves
+    failure: str | None
+    warnings: list[str]
+
+
+def read_entry(job: Job, series: Series | None = None, status: str | None = None) -> Entry:
+    """A caller that reads a run again and again keeps its `series`. `status` stands in for the run's own."""
+    own = job.poll()
+    progress, failure = job.progress, None if status else job.failure()
+    scored = [row for row in progress.evaluations if row["step"]]
+    return Entry(
+        folder=job.folder.path,
+        status=status or own,
+        step=progress.step,
+        total_steps=progress.total_steps,
+        settings=effective_settings(job.folder),
+        fingerprint=job.folder.header().get("data_fingerprint"),
+        held_out=max(scored, key=lambda row: row["step"], default={}),
+        evaluation=saved_evaluation(job.folder),
+        curves=(series or Series()).update(progress),
+        failure=failure.message if failure else None,
+        warnings=_warnings(job),
+    )
+
+
+def _warnings(job: Job) -> list[str]:
+    """A sweep's runs show no panel, which is where these would be."""
+    texts = [note.text for note in job.progress.notes if note.level == "warning"]
+    if job.folder.report_file.exists():  # not until the data is prepared
+        report = DataReport.load(job.folder.report_file)
+        texts += [f"Dropped {describe_drops(report.dropped)}."] * bool(report.dropped) + report.warnings
+    return list(dict.fromkeys(text.replace(str(job.folder.path), "the run's folder") for text in texts))
+
+
+def differing(entries: Sequence[Entry]) -> list[str]:
+    """The settings in which the runs differ."""
+    names = dict.fromkeys(name for entry in entries for name in entry.settings)
+    return [name for name in names if len(_values(entries, name)) > 1]
+
+
+def cautions(differing: Sequence[str]) -> list[str]:
+    """Why the runs' figures may not rank them."""
+    found = []
+    if names := [f"`{name}`" for name in differing if _decides_the_loss(name)]:
+        found.append(
+            f"Loss and margin change scale with {' and '.join(names)}, so they do not rank these runs. "
+            "`run.evaluate()` adds a score that does."
+        )
+    if names := [f"`{name}`" for name in differing if name in settings_with("pairs")]:
+        found.append(
+            f"These runs differ in {' and '.join(names)}, so they may have held out different pairs. "
+            "`run.evaluate(data)` scores each on the same ones."
+        )
+    return found
+
+
+def _decides_the_loss(name: str) -> bool:
+    return name == "method" or bool(methods_using(name))
+
+
+def _values(entries: Sequence[Entry], name: str) -> set[str | None]:
+    if name == "data":  # each run has its own copy of data that was given in memory
+        return {entry.fingerprint for entry in entries}
+    values = [entry.settings.get(name) for entry in entries]
+    settled = [value for value in values if value != "auto" or name == "eval_fraction"]
+    if not _decides_the_loss(name) or None not in values:
+        return {json.dumps(float(value) if type(value) is int else value, sort_keys=True) for value in settled}
+    return {json.dumps(value) for value in settled if value is not None}  # `method` already tells the others apart
+
+
+def read_entries(runs: Runs) -> list[Entry]:
+    places = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
+    folders = {folder.path: folder for place in places for folder in _runs_in(Path(place).expanduser())}
+    if not folders:
+        raise RunError("There are no runs to compare. Give a list of runs, or a folder that holds some.")
+    return [read_entry(Job(folder)) for folder in folders.values()]
+
+
+def _runs_in(place: Path) -> list[RunFolder]:
+    headers = [place / "run.json"] if RunFolder(place).exists() else place.glob("[!.]*/run.json")
+    folders = [RunFolder(header.parent) for header in headers]
+    runs = [folder for folder in folders if folder.header()["kind"] == "train"]
+    if not runs:
+        raise RunError(f"{place} is neither a training run nor a folder of runs. Check the path.")
+    return sorted(runs, key=lambda folder: folder.header()["created"])

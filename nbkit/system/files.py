@@ -1,0 +1,103 @@
+"""Finding files, and writing them so that a process killed halfway leaves the old content or the new."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pydantic
+
+T = TypeVar("T")
+DRIVES = ("/content/drive", "/content/gdrive")  # where Colab mounts Google Drive
+
+
+def write_text(path: Path, text: str | Iterable[str]) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        # A lone surrogate has no UTF-8 form, and its backslash form is valid JSON.
+        with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines([text] if isinstance(text, str) else text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+def read_record(path: Path, kind: type[T], version: int | None = None) -> T:
+    """A dataclass from its JSON. A field that the file lacks has its default. Raises ValueError if it is no such."""
+    saved = read_json(path)
+    if version and isinstance(saved, dict) and saved.get("version") != version:
+        raise ValueError(f"it has format {saved.get('version')}, and this nbkit reads {version}; upgrade nbkit")
+    return pydantic.TypeAdapter(kind).validate_python(saved)
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder that takes the place of `folder` once the block has ended without an error."""
+    draft, old = (folder.with_name(f".{folder.name}.{suffix}") for suffix in ("draft", "old"))
+    for leftover in (draft, old):
+        remove_folder(leftover)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        if folder.exists():
+            folder.rename(old)
+        draft.rename(folder)
+    finally:
+        remove_folder(draft)
+    remove_folder(old)
+
+
+def copy_files(files: Iterable[Path], into: Path) -> None:
+    """Files and folders, by their contents alone: the Hub's cache holds links, and Kaggle's inputs are read-only."""
+    for file in files:
+        if file.is_dir():
+            (into / file.name).mkdir(exist_ok=True)
+            copy_files(file.iterdir(), into / file.name)
+        else:
+            shutil.copyfile(file, into / file.name)
+
+
+def on_drive(path: Path) -> bool:
+    return any(path.resolve().is_relative_to(drive) for drive in DRIVES)
+
+
+def remove_folder(folder: Path) -> None:
+    """Delete `folder`, if it is there. Files on Drive are emptied first, since they still count in its bin."""
+    if on_drive(folder) and not folder.is_symlink():
+        for path in (Path(parent, name) for parent, _, names in os.walk(folder) for name in names):
+            with contextlib.suppress(OSError):
+                if not path.is_symlink():
+                    os.truncate(path, 0)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def cache_dir(name: str) -> Path:
+    """A folder for results that can be computed again. It is outside the working folder, which is small on Kaggle."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nbkit"
+    folder = Path(os.environ.get("NBKIT_CACHE") or default) / name
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def is_local(name: str) -> bool:
+    # Unlike Path's methods, these do not raise on text that cannot be a path.
+    return os.path.exists(os.path.expanduser(name))  # noqa: PTH110, PTH111
+
+
+def is_path(name: str) -> bool:
+    """Whether `name` is written as a path, and so cannot be a Hub id."""
+    return name.startswith(("/", ".", "~")) or name.count("/") > 1

@@ -1,0 +1,47 @@
+"""Which notebook service this is, and what follows from that."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+from nbkit.system.files import on_drive
+
+Platform = Literal["kaggle", "colab", "local"]
+
+_KAGGLE_SESSION_SECONDS = 12 * 3600
+
+
+def current_platform() -> Platform:
+    if "KAGGLE_KERNEL_RUN_TYPE" in os.environ:  # first, because Kaggle sets Colab's variable too
+        return "kaggle"
+    return "colab" if "COLAB_RELEASE_TAG" in os.environ else "local"
+
+
+def is_batch() -> bool:
+    """Whether this is Kaggle's Save & Run All, where nobody can click and widgets are not kept."""
+    return os.environ.get("KAGGLE_KERNEL_RUN_TYPE") == "Batch"
+
+
+def session_end() -> float | None:
+    """When Kaggle will stop this notebook, counted from the start of its container, which outlives the kernel."""
+    if current_platform() != "kaggle":
+        return None
+    process = psutil.Process()
+    return min(member.create_time() for member in (process, *process.parents())) + _KAGGLE_SESSION_SECONDS
+
+
+def why_temporary(folder: Path) -> str | None:
+    """A warning if `folder` will vanish with the machine."""
+    platform = current_platform()
+    if platform == "colab" and not on_drive(folder):
+        return f"Colab deletes {folder} with the session. Mount Drive and put `output_dir` there, or set `mirror_repo`."
+    if platform == "kaggle" and not folder.is_relative_to("/kaggle/working"):
+        return f"Kaggle does not keep {folder}. Put `output_dir` under /kaggle/working, or set `mirror_repo`."
+    if platform == "kaggle" and not is_batch():
+        return (
+            f"Kaggle deletes {folder} with this interactive session. Turn Persistence on, use Save & Run All, "
+            "or set `mirror_repo`."
+        )
+    return None

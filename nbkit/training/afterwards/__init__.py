@@ -1,1 +1,0 @@
-"""The worker side of what follows training: scoring, generating and merging."""

@@ -1,0 +1,52 @@
+"""Which pairs each step, rank and micro-batch gets. A step's pairs depend on the seed alone, never on the ranks."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from nbkit.data.example import Tokens
+
+_ATTENTION_PARITY = 8192  # about the length at which attention costs as much as the rest of a layer
+
+
+def step_indices(step: int, count: int, batch_size: int, seed: int) -> list[int]:
+    """The pairs of `step` (from 1). An epoch's last step may be short, since no pair is repeated to fill it."""
+    epoch, place = divmod(step - 1, math.ceil(count / batch_size))
+    return [int(index) for index in _order(count, seed, epoch)[place * batch_size : (place + 1) * batch_size]]
+
+
+@functools.lru_cache(maxsize=1)
+def _order(count: int, seed: int, epoch: int) -> np.ndarray:
+    # NumPy promises that this generator never changes, which a run resumed after an upgrade relies on.
+    return np.random.RandomState([seed, epoch]).permutation(count)
+
+
+def deal(examples: Sequence[Tokens], ranks: int) -> list[list[Tokens]]:
+    """Shares of about equal cost: the costliest pair left goes to the rank with the least so far."""
+    shares: list[list[Tokens]] = [[] for _ in range(ranks)]
+    loads = [0.0] * ranks
+    for example in sorted(examples, key=_cost, reverse=True):
+        rank = loads.index(min(loads))
+        shares[rank].append(example)
+        loads[rank] += _cost(example)
+    return shares
+
+
+def _cost(example: Tokens) -> float:
+    return example.size * (1 + example.longest / _ATTENTION_PARITY)
+
+
+def micro_batches(examples: Sequence[Tokens], token_budget: int) -> list[list[Tokens]]:
+    """First fit, longest first. A pair over the budget goes alone."""
+    batches: list[list[Tokens]] = []
+    sizes: list[int] = []
+    for example in sorted(examples, key=lambda example: example.size, reverse=True):
+        place = next((place for place, size in enumerate(sizes) if size + example.size <= token_budget), len(sizes))
+        if place == len(sizes):
+            batches.append([])
+            sizes.append(0)
+        batches[place].append(example)
+        sizes[place] += example.size
+    return batches

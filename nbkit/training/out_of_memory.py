@@ -1,0 +1,96 @@
+"""What happens when a device runs out of memory."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from nbkit.config import method_of
+from nbkit.data.tokenize.prepared import all_lengths, sequence_lengths
+from nbkit.errors import PairTooLong, RunError
+from nbkit.formatting import format_size
+from nbkit.training import collectives
+from nbkit.training.reporter import Restart
+from nbkit.training.session import Session
+
+_ABOUT_THE_DEVICE = re.compile(r"cuda|cublas|cudnn|nccl|gloo|triton|gpu|device|kernel", re.IGNORECASE)
+
+
+def is_device_error(error: BaseException) -> bool:
+    """Whether the hardware, its libraries or a misplaced tensor may be at fault, and so not the model."""
+    if isinstance(error, torch.AcceleratorError | torch.distributed.DistError) or is_out_of_memory(error):
+        return True
+    return bool(_ABOUT_THE_DEVICE.search(str(error)) or (error.__cause__ and is_device_error(error.__cause__)))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    messages = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "can't allocate memory")
+    return isinstance(error, torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and any(message in str(error) for message in messages)
+    )
+
+
+@contextmanager
+def explained_while_loading(session: Session) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        fixes = "".join(f"set {fix}, or " for fix in _lighter_weights(session))
+        raise RunError(
+            f"{device_name()} ran out of memory while loading the model{_usage()}. Check that nothing else, such as "
+            f"this kernel, holds memory on it. Otherwise {fixes}choose a smaller model."
+        ) from error
+
+
+@contextmanager
+def leaner_restart(session: Session) -> Iterator[None]:
+    """Where a step cannot be redone in place, start again from the last checkpoint with settings that need less."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        settings, longest = session.settings, int(all_lengths(session.folder.data).sum(axis=0).max())
+        # The trl engine already takes one example at a time, except for SFT.
+        splittable = settings.engine == "packed" or method_of(session.config).takes == "answers"
+        most = min(settings.token_budget, longest * session.config.batch_size) if splittable else longest
+        leaner = settings.leaner(most, longest)
+        if leaner is None:
+            raise PairTooLong(pair_too_long(session, int(sequence_lengths(session.folder.data).max()))) from error
+        message = (
+            f"{device_name()} ran out of memory. Going on from the last checkpoint with {leaner.change_from(settings)}."
+        )
+        raise Restart(message, leaner) from error
+
+
+def pair_too_long(session: Session, tokens: int) -> str:
+    """The message for a pair whose prompt and longer answer, `tokens` in all, fit in no way."""
+    lengths = sequence_lengths(session.folder.data)
+    limit = 2 ** max(int(tokens * 0.9).bit_length() - 1, 3)
+    others = _lighter_weights(session)
+    return (
+        f"{device_name()} ran out of memory on a pair of {tokens:,} tokens{_usage()}. Set `max_length={limit}`, which "
+        f"affects {int((lengths > limit).sum()):,} of {len(lengths):,} pairs{''.join(f', or {fix}' for fix in others)}."
+    )
+
+
+def _lighter_weights(session: Session) -> list[str]:
+    settings = session.settings
+    quantise = settings.quantization != "4bit" and settings.quantisable
+    shard = (settings.engine, settings.strategy) == ("packed", "ddp") and settings.num_processes > 1
+    return ['`quantization="4bit"`'] * quantise + ['`strategy="fsdp"`'] * shard
+
+
+def device_name() -> str:
+    return f"{'GPU' if collectives.device().type == 'cuda' else 'Rank'} {collectives.rank()}"
+
+
+def _usage() -> str:
+    device = collectives.device()
+    if device.type != "cuda":
+        return ""
+    total = torch.cuda.get_device_properties(device).total_memory
+    return f" ({format_size(torch.cuda.max_memory_allocated(device))} of {format_size(total)})"

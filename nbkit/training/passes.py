@@ -1,0 +1,179 @@
+"""Running a set of pairs through the model, across the ranks, within the memory that there is."""
+
+import contextlib
+import gc
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nbkit.data.example import Example, Tokens
+from nbkit.errors import PairTooLong
+from nbkit.model.recomputation import set_recomputation
+from nbkit.system.files import cache_dir
+from nbkit.training import collectives, out_of_memory
+from nbkit.training.batches import deal, micro_batches
+from nbkit.training.objective import Objective, Totals
+from nbkit.training.packed.fused_lora import fused_lora_in
+from nbkit.training.packed.offloading import Offloader
+from nbkit.training.reference import ScoreCache, StartingWeights
+from nbkit.training.session import Session
+from nbkit.training.strategies.weights import Weights
+
+_FILLER = [Example.of([1], [2], [3])]  # run with no weight, by a sharded rank that has fewer micro-batches than another
+
+
+class Passes:
+    def __init__(self, session: Session, model: Any, weights: Weights) -> None:
+        self.session, self.model, self.weights = session, model, weights
+        self.objective = Objective(session.config)
+        self.settings = session.settings  # this rank's own: running out of memory makes them leaner
+        self.device = collectives.device()
+        self._offloader = Offloader(model.config.get_text_config().hidden_size, self.device)
+        self._current: Sequence[Tokens] = []
+        set_recomputation(model, self.settings.recompute)
+        if self.objective.method.has_reference:
+            kind = f"{self.settings.quantization}-{self.settings.precision}-{self.device.type}"
+            self.cache = ScoreCache(cache_dir(f"reference/{session.files.identity}-{kind}"))
+            continued = weights if session.files.adapter else None
+            self.start = StartingWeights(model, continued) if session.config.lora_r else None
+
+    def train(self, examples: Sequence[Tokens]) -> dict[str, float]:
+        """Accumulate the gradients of one step, and return its metrics."""
+        return self._measure(examples, learn=True)
+
+    def evaluate(self, examples: Sequence[Tokens], untrained: bool) -> dict[str, float]:
+        return self._measure(examples, learn=False, untrained=untrained)
+
+    def score_reference(self, examples: Sequence[Tokens]) -> None:
+        """With full tuning, score these while the weights are still the reference. Every rank learns every score."""
+        self.cache.refresh()
+        known = collectives.gather([example in self.cache for example in examples])
+        missing = [example for example, *has in zip(examples, *known, strict=True) if not all(has)]
+
+        def work(batches: list[list[Tokens]]) -> Tensor:
+            self._fill_cache(batches)
+            return torch.zeros(0)
+
+        self._on_all_ranks(missing, work)
+        share = deal(missing, collectives.world_size())[collectives.rank()]
+        for theirs, scores in collectives.gather((share, self.cache.get(share))):
+            if theirs:
+                self.cache.add(theirs, scores)
+
+    def try_out(self, examples: Sequence[Tokens]) -> None:
+        """Run the fullest micro-batch of `examples` forward and backward on every rank, and change nothing."""
+
+        def work(_: object) -> Tensor:
+            batches = micro_batches(examples, self.settings.token_budget)
+            self._current = batch = max(batches, key=lambda batch: sum(example.size for example in batch))
+            # Adam's moments do not exist until the first update.
+            missing = 0 if self.weights.optimizer.state else 2 * self.weights.local_size
+            stand_in = torch.empty(missing, dtype=torch.uint8, device=self.device)
+            self.model.train()
+            self.weights.backward(0 * self._score(batch).sum())
+            del stand_in
+            return torch.zeros(0)
+
+        self._on_all_ranks([], work)
+        self.weights.discard_gradients()
+
+    def _measure(self, examples: Sequence[Tokens], learn: bool, untrained: bool = False) -> dict[str, float]:
+        totals = self.objective.totals(examples)
+
+        def work(batches: list[list[Tokens]]) -> Tensor:
+            if self.objective.method.has_reference and self.start and not untrained:
+                self._fill_cache(batches)
+            self.model.train(learn)
+            sums = torch.zeros(len(self.objective.metric_names), dtype=torch.float64, device=self.device)
+            with torch.set_grad_enabled(learn):
+                for batch in batches:
+                    sums += self._micro_batch(batch, totals, untrained)
+            return sums
+
+        sums = self._on_all_ranks(examples, work, len(self.objective.metric_names))
+        return dict(zip(self.objective.metric_names, sums, strict=True))
+
+    def _micro_batch(self, batch: list[Tokens], totals: Totals, untrained: bool) -> Tensor:
+        sums = self._score(batch)
+        reference = None
+        if self.objective.method.has_reference and (untrained or batch is _FILLER):
+            reference = sums[:2].detach()  # the model is its own reference
+            if batch is not _FILLER:
+                self.cache.add(batch, reference)
+        elif self.objective.method.has_reference:
+            reference = self.cache.get(batch).to(self.device, non_blocking=True)
+        terms = torch.stack(list(self.objective.terms(batch, sums, reference, totals).values()))
+        terms = terms * (batch is not _FILLER)
+        if torch.is_grad_enabled():
+            self.weights.backward(terms[self.objective.metric_names.index("loss")])
+        return terms.detach()
+
+    def _score(self, batch: Sequence[Tokens]) -> Tensor:
+        self._current = batch
+        self.session.reporter.pulse()
+        offloader = self._offloader if self.settings.offload and torch.is_grad_enabled() else None
+        return self.weights.scorer(batch, prompts=self.objective.method.scores_prompt, offloader=offloader)
+
+    def _fill_cache(self, batches: list[list[Tokens]]) -> None:
+        self.cache.refresh()
+        missing = [
+            batch for batch in batches if batch is not _FILLER and not all(example in self.cache for example in batch)
+        ]
+        if self.weights.lockstep:
+            missing += [_FILLER] * (max(collectives.gather(len(missing))) - len(missing))
+        if not missing:
+            return
+        self.model.eval()
+        with torch.no_grad(), self.start.restored() if self.start else contextlib.nullcontext():
+            scores = [self._score(batch)[:2] for batch in missing]
+        for batch, found in zip(missing, scores, strict=True):
+            self.cache.add(batch, found)
+
+    def _on_all_ranks(
+        self, examples: Sequence[Tokens], work: Callable[[list[list[Tokens]]], Tensor], size: int = 0
+    ) -> list[float]:
+        """Give `work` this rank's micro-batches, again and leaner if memory runs out, and add its results up."""
+        shares = deal(examples, collectives.world_size())
+        result, failure = None, None
+        while result is None and failure is None:
+            try:
+                with fused_lora_in(self.model):
+                    result = work(self._micro_batches(shares))
+            except RuntimeError as error:
+                if self.weights.lockstep or not out_of_memory.is_out_of_memory(
+                    error
+                ):  # the others are stuck in a collective
+                    raise
+            if result is None:  # out here, the traceback no longer holds the failed pass's tensors
+                failure = self._economise()
+        result = torch.zeros(size) if result is None else result
+        flag = torch.full((1,), float(failure is not None), device=self.device)
+        *sums, failed = collectives.add_up(torch.cat([result.to(self.device), flag]))
+        if failed:
+            raise PairTooLong(next(filter(None, collectives.gather(failure))))
+        return sums
+
+    def _micro_batches(self, shares: list[list[Tokens]]) -> list[list[Tokens]]:
+        cuts = [micro_batches(share, self.settings.token_budget) for share in shares]
+        own = cuts[collectives.rank()]
+        return own + [_FILLER] * (max(map(len, cuts)) - len(own)) if self.weights.lockstep else own
+
+    def _economise(self) -> str | None:
+        """Make the settings leaner, or return why the last micro-batch can never fit."""
+        self.weights.discard_gradients()
+        gc.collect()
+        torch.cuda.empty_cache()
+        sizes = [example.size for example in self._current]
+        leaner = self.settings.leaner(sum(sizes), max(sizes))
+        if leaner is None:
+            return out_of_memory.pair_too_long(self.session, max(example.longest for example in self._current))
+        self.session.reporter.events.note(
+            f"{out_of_memory.device_name()} ran out of memory on {sum(sizes):,} tokens. It goes on with "
+            f"{leaner.change_from(self.settings)}, which gives the same result.",
+            "warning",
+        )
+        self.settings = leaner
+        set_recomputation(self.model, leaner.recompute)
+        return None

@@ -1,0 +1,1 @@
+"""How the weights are spread over the ranks: copies, FSDP2 or ZeRO-3."""

@@ -1,0 +1,71 @@
+"""The parts of a model whose weights are gathered together, used, and dropped again."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module, ModuleList
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from nbkit.data.example import Tokens
+from nbkit.errors import ConfigError
+from nbkit.training.packed.packed_scorer import PackedScorer
+from nbkit.training.scorers import Scorer
+
+
+class Head(Module):
+    """Gathered once for all its chunks. Ranks have different numbers of those, so a gather for each would hang."""
+
+    def __init__(self, chunked: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.chunked = chunked
+
+    def forward(self, *inputs: Tensor, instead: Callable[[], Tensor] | None = None) -> Tensor:
+        return instead() if instead else self.chunked(*inputs)
+
+
+class ShardedScorer(PackedScorer):
+    """The outermost unit, through which every pass must go."""
+
+    def __init__(self, model: Any, precision: str) -> None:
+        super().__init__(model, precision)
+        self.unused = ModuleList(_beside(model, [self.decoder, self.head.project]))  # such as a vision tower
+        self.head: Any = Head(self.head)
+        self.layers = list(_layers(self.decoder, set(model._no_split_modules or ())))
+        if not self.layers:
+            raise ConfigError(
+                'This model does not say what its layers are, so it cannot be sharded. Use `strategy="ddp"`.'
+            )
+
+    def forward(self, examples: Sequence[Tokens], *args: Any, plain: Scorer | None = None, **options: Any) -> Tensor:
+        """With `plain`, that does the scoring, through the model's own `forward`, and this gathers what it needs."""
+        scores: Tensor = (
+            self.head(instead=lambda: plain(examples)) if plain else super().forward(examples, *args, **options)
+        )
+        return scores.clone()  # FSDP2 warns about a view
+
+    def units(self, embedding: Module) -> list[Module]:
+        """The inner units. A weight belongs to one, so a tied embedding and head are left to the outermost."""
+        units = [embedding, *self.layers, self.head, *self.unused]
+        uses = Counter(id(parameter) for unit in units for parameter in unit.parameters())
+        return [unit for unit in units if all(uses[id(parameter)] == 1 for parameter in unit.parameters())]
+
+
+def _layers(module: Module, names: set[str]) -> Iterator[Module]:
+    for child in module.children():
+        if isinstance(child, GradientCheckpointingLayer) or type(child).__name__ in names:
+            yield child
+        else:
+            yield from _layers(child, names)
+
+
+def _beside(module: Module, used: list[Module]) -> Iterator[Module]:
+    """The largest modules that have weights and hold none of `used`."""
+    for child in module.children():
+        if child in used:
+            continue
+        if any(member in used for member in child.modules()) or type(child).forward is Module.forward:
+            yield from _beside(child, used)
+        elif any(True for _ in child.parameters()):
+            yield child

@@ -1,1 +1,0 @@
-"""Reading a model's sizes off the model itself, without its weights. `planning` works from what this finds."""

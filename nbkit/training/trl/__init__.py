@@ -1,0 +1,1 @@
+"""The trl engine. Every import of TRL is here."""

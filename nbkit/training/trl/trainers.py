@@ -1,0 +1,144 @@
+"""TRL's own trainers, unmodified, on a model that is already placed."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from datasets import Dataset
+from transformers import AutoTokenizer, PrinterCallback
+from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer, SFTConfig, SFTTrainer
+from trl.experimental.cpo import CPOConfig, CPOTrainer
+from trl.experimental.orpo import ORPOConfig, ORPOTrainer
+
+from nbkit.config import Config, method_of, resolved
+from nbkit.data.tokenize.prepared import load_split, sequence_lengths
+from nbkit.errors import ConfigError
+from nbkit.model.adapters import trainable
+from nbkit.model.recomputation import set_recomputation
+from nbkit.training import collectives
+from nbkit.training.arguments import build_arguments, total_steps
+from nbkit.training.result import save_result
+from nbkit.training.session import Session
+from nbkit.training.trl import collator_rows
+from nbkit.training.trl.session_callback import SessionCallback
+
+
+class _Trainer(NamedTuple):
+    kind: Any
+    arguments: Any
+    rows: collator_rows.Converter
+    options: Callable[[Config], dict[str, Any]]
+
+
+def _preference_options(config: Config) -> dict[str, Any]:
+    # Lengths are settled and the base's dropout is off already; TRL's switch would turn LoRA's off too.
+    return {"beta": resolved(config).beta, "max_length": 2**31, "disable_dropout": False}
+
+
+def _dpo_options(config: Config) -> dict[str, Any]:
+    # TRL's sigmoid ignores label smoothing. Its aot is the smoothed sigmoid when a batch is one pair.
+    loss = "aot" if config.loss_type == "sigmoid" and config.label_smoothing else config.loss_type
+    weights = [(loss, 1.0), ("sft", config.sft_weight)] if config.sft_weight else [(loss, 1.0)]
+    losses = {"loss_type": [name for name, _ in weights], "loss_weights": [weight for _, weight in weights]}
+    return _preference_options(config) | losses | {"label_smoothing": config.label_smoothing}
+
+
+def _cpo_options(config: Config) -> dict[str, Any]:
+    simpo = {"loss_type": "simpo", "simpo_gamma": config.simpo_gamma, "cpo_alpha": config.sft_weight}
+    return _preference_options(config) | simpo | {"label_smoothing": config.label_smoothing}
+
+
+_TRAINERS = {
+    "DPO": _Trainer(DPOTrainer, DPOConfig, collator_rows.paired, _dpo_options),
+    "ORPO": _Trainer(ORPOTrainer, ORPOConfig, collator_rows.paired_with_labels, _preference_options),
+    "CPO": _Trainer(CPOTrainer, CPOConfig, collator_rows.paired_with_labels, _cpo_options),
+    "KTO": _Trainer(KTOTrainer, KTOConfig, collator_rows.labelled, _preference_options),
+    "SFT": _Trainer(SFTTrainer, SFTConfig, collator_rows.single, lambda _: {"max_length": None}),
+}
+
+
+def train(session: Session, model: Any) -> None:
+    trainer = _build_trainer(session, model)
+    session.begin(trainer.args.max_steps)
+    trainer.train(resume_from_checkpoint=session.resumed and str(session.resumed.path))
+    save_result(session, model)
+    if not session.stopped and trainer.eval_dataset is not None:
+        session.reporter.phase("evaluating")
+        trainer.evaluate()
+
+
+def _build_trainer(session: Session, model: Any) -> Any:
+    config, settings, folder = session.config, session.settings, session.folder
+    if settings.precision == "fp16" and collectives.device().type == "cpu":
+        raise ConfigError('The trl engine scales fp16 losses only on a GPU. On a CPU, set `precision="fp32"`.')
+    per_device, accumulation = _batch_split(session)
+    splits = [load_split(folder.data, name) for name in ("train", "eval")]
+    trainer_class, arguments_class, rows, own_options = _TRAINERS[str(method_of(config).trainer)]
+    data, held_out = (split and collator_rows.trl_dataset(split, rows, per_device, config.seed) for split in splits)
+    known = {field.name for field in dataclasses.fields(arguments_class)}
+    options = {
+        "per_device_train_batch_size": per_device,
+        "per_device_eval_batch_size": per_device,
+        "gradient_accumulation_steps": accumulation,
+        "fp16": settings.precision == "fp16",
+        "bf16": settings.precision == "bf16",
+        # nbkit sets recomputation layer by layer. transformers 5.23 renamed the argument.
+        "activation_checkpointing" if "activation_checkpointing" in known else "gradient_checkpointing": False,
+        "eval_strategy": "steps" if held_out and "eval_steps" in config.trainer_args else "no",
+        # Calling evaluate() first instead would mark the model as prepared, and train() would then leave DDP out.
+        "eval_on_start": bool(held_out) and not session.resumed,
+        "save_strategy": "no",  # the callback asks for each checkpoint
+        "logging_nan_inf_filter": False,  # the filter would log an average in place of a NaN
+        "remove_unused_columns": False,
+        "ddp_find_unused_parameters": False,
+        **own_options(config),
+    }
+    arguments = build_arguments(arguments_class, config, folder, total_steps(config, len(data)), **options)
+    needs_copy = method_of(config).has_reference and not config.lora_r
+    reference = {"ref_model": copy.deepcopy(model).requires_grad_(False)} if needs_copy else {}
+    set_recomputation(model, settings.recompute)
+    # TRL tokenizes whatever it is built with, and its ORPO adds a second end token. So the data comes afterwards.
+    placeholder = _placeholder(config)
+    trainer = trainer_class(
+        model=model,
+        args=arguments,
+        train_dataset=placeholder,
+        eval_dataset=placeholder if held_out else None,
+        processing_class=AutoTokenizer.from_pretrained(
+            folder.data / "tokenizer", trust_remote_code=config.trust_remote_code
+        ),
+        callbacks=[SessionCallback(session, model)],
+        **reference,
+    )
+    for parameter in trainable(model).values():  # TRL narrows a quantised model's adapter to bf16
+        parameter.data = parameter.data.float()
+    trainer.train_dataset, trainer.eval_dataset = data, held_out
+    trainer.remove_callback(PrinterCallback)
+    return trainer
+
+
+def _batch_split(session: Session) -> tuple[int, int]:
+    """Examples in a micro-batch, and micro-batches in a rank's step."""
+    config, ranks = session.config, session.settings.num_processes
+    unit = 2 * ranks if method_of(config).takes == "labels" else ranks  # KTO's KL term needs two examples at a time
+    if config.batch_size % unit:
+        raise ConfigError(
+            f"`batch_size` is {config.batch_size}, and the trl engine needs a multiple of {unit} here. "
+            f"Set it to {config.batch_size + unit - config.batch_size % unit}."
+        )
+    share = config.batch_size // ranks
+    if method_of(config).takes == "answers":
+        room = session.settings.token_budget // int(sequence_lengths(session.folder.data).max())
+        size = max(size for size in range(1, share + 1) if share % size == 0 and size <= max(room, 1))
+    elif config.loss_type.startswith("aot"):  # it sorts the pairs of a micro-batch
+        size = share
+    else:  # padding makes larger batches of pairs slower
+        size = unit // ranks
+    return size, share // size
+
+
+def _placeholder(config: Config) -> Dataset:
+    if method_of(config).takes == "answers":
+        return Dataset.from_list([{"input_ids": [1, 2], "labels": [1, 2]}])
+    return Dataset.from_list([{"prompt": "a", "chosen": " b", "rejected": " c"}] * 2)

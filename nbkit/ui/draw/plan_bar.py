@@ -1,0 +1,51 @@
+"""The memory plan: its parts as a bar against the device's size, and the reason for each choice."""
+
+from collections.abc import Sequence
+
+from nbkit.formatting import format_size, share
+from nbkit.planning.plan import Plan
+from nbkit.ui.draw.markup import bar, block, facts, heading, legend, muted
+
+# Weights, optimiser and activations have the colours of their measured counterparts.
+_COLOURS = {
+    "weights": "blue", "adapters": "pale", "gradients": "pink", "optimizer": "violet",
+    "activations": "teal", "head": "olive", "reference": "amber",
+}  # fmt: skip
+
+
+def plan_remark(plan: Plan, peaks: Sequence[int] = ()) -> str:
+    """The plan in a line, beside the highest of the ranks' measured `peaks` once there are any."""
+    if not peaks:
+        return plan.summary()
+    measured = "measured as RAM, with Python's own" if plan.device_name == "CPU" else "measured"
+    return f"{format_size(plan.peak_bytes)} planned · {format_size(max(peaks))} {measured}"
+
+
+def _bar(plan: Plan) -> str:
+    """What does not fit lies past the red mark."""
+    parts = [(_COLOURS.get(name, "grey"), name.replace("optimizer", "optimiser"), n) for name, n in plan.parts.items()]
+    limit = [("limit", "limit", plan.capacity_bytes)] if plan.peak_bytes > plan.capacity_bytes else []
+    meter = bar(
+        [(colour, count) for colour, _, count in parts],
+        max(plan.peak_bytes, plan.capacity_bytes),
+        [(colour, count) for colour, _, count in limit],
+    )
+    where = "each rank" if plan.device_name == "CPU" else f"each {plan.device_name}"
+    title = heading(f"Planned peak on {where}", share(plan.peak_bytes, plan.capacity_bytes))
+    return block(
+        "plan", title, meter, legend((colour, label, format_size(count)) for colour, label, count in parts + limit)
+    )
+
+
+def plan_details(plan: Plan) -> str:
+    """All but the problems and warnings, which callers show where they are seen without unfolding."""
+    needs = [
+        f"Host RAM {_need(plan.host_bytes, plan.host_capacity_bytes)}",
+        f"disk {_need(plan.disk_bytes, plan.disk_capacity_bytes)}",
+        *([f"download {format_size(plan.download_bytes)}"] if plan.download_bytes else []),
+    ]
+    return _bar(plan) + facts(plan.reasons.items()) + block("part nbk-aside", muted(" · ".join(needs)))
+
+
+def _need(count: int, capacity: int | None) -> str:
+    return format_size(count) if capacity is None else share(count, capacity)

@@ -1,0 +1,50 @@
+"""The panel under a cell that is running. The cell itself redraws it, which every notebook shows."""
+
+import time
+
+from IPython.display import display
+
+from nbkit.jobs.job import Job
+from nbkit.ui.clock import PERIOD
+from nbkit.ui.draw import markup, style
+from nbkit.ui.panel.panel import Panel
+from nbkit.ui.panel.plain_progress import Echo
+from nbkit.ui.panel.prompt_box import PromptBox, can_answer
+from nbkit.ui.panel.run_reader import RunReader
+from nbkit.ui.widgets import WidgetSet, present
+
+_HOW_TO_STOP = {"train": "Interrupt the kernel (■) to save and stop.", "launch": "Interrupt the kernel (■) to stop."}
+
+
+class CellView:
+    def __init__(self, job: Job) -> None:
+        self._reader = RunReader(job)
+        self._echo = Echo(job)
+        self._widgets = widgets = WidgetSet()
+        self._panel = Panel(widgets, self._reader, controls=[])
+        self._stopping = self._panel.refresh().stopping
+        self._due = time.monotonic() + PERIOD
+        # Clicks wait in a queue while a cell runs, so a Stop button would do nothing.
+        hint = widgets.html(markup.block("aside nbk-footer", markup.muted(_HOW_TO_STOP[job.kind])))
+        card = widgets.card(style.PANEL, [self._panel.widget, hint])
+        self._output = present(card, "nbkit's panel. If it does not appear, set NBKIT_PLAIN=1 for plain progress.")
+
+    def refresh(self) -> None:
+        self._echo.flush()
+        if time.monotonic() >= self._due or self._reader.job.stopping != self._stopping:
+            self._due = time.monotonic() + PERIOD
+            self._panel.refresh()
+            self._stopping = self._reader.job.stopping
+
+    def close(self) -> None:
+        """The panel's output is emptied, so that a saved notebook keeps the summary and not a dead widget."""
+        try:
+            self._echo.flush(final=True)
+            run = self._reader.snapshot()
+            display(self._reader.summary(run), raw=True)
+            self._output.update({"text/plain": ""}, raw=True)
+            if can_answer(run):
+                PromptBox(run).show_alone()
+        finally:
+            self._panel.close()
+            self._widgets.close()

@@ -1,0 +1,35 @@
+"""One moment of a run, with everything that the panel, the summary and the text output say about it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nbkit.jobs.job import Status
+from nbkit.settings import Settings
+from nbkit.store.events import Failure, Note, Row
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    kind: str  # "train" or "launch"
+    title: str
+    folder: Path
+    status: Status
+    stopping: bool = False
+    phase: str = "starting"
+    ranks: int = 0
+    on_gpu: bool = False
+    peaks: tuple[int, ...] = ()  # each rank's most memory, in bytes
+    settings: Settings | None = None
+    step: int = 0
+    total_steps: int | None = None
+    seconds: float | None = None  # since the latest start, or from then to the end
+    seconds_left: float | None = None
+    budget_left: float | None = None
+    tokens_per_second: float | None = None
+    latest: Row = field(default_factory=dict)
+    evaluations: tuple[Row, ...] = ()
+    checkpoint: int | None = None
+    notes: tuple[Note, ...] = ()
+    result: Path | None = None
+    failure: Failure | None = None
+    log: Path | None = None  # of the rank that failed

@@ -1,0 +1,82 @@
+"""What a run came to."""
+
+from nbkit.formatting import counted, format_duration, format_size, number, percent
+from nbkit.system.secrets import plain
+from nbkit.ui.panel.snapshot import Snapshot
+
+_HELD_OUT = (
+    ("Held-out loss", "eval_loss", number),
+    ("Held-out accuracy", "eval_rewards/accuracies", percent),
+    ("Held-out margin", "eval_rewards/margins", number),
+)
+
+
+def headline(run: Snapshot) -> str:
+    """Such as "Stopped after 40 of 120 steps in 3m 05s"."""
+    if run.status == "running":
+        return f"Still running, at step {run.step:,}" if run.step else "Still running"
+    words = [run.status.capitalize()]
+    if run.step:
+        partly = run.total_steps and run.total_steps != run.step
+        steps = f"{run.step:,} of {run.total_steps:,} steps" if partly else counted(run.step, "step")
+        words.append(steps if run.status == "finished" else f"after {steps}")
+    if run.seconds is not None:
+        words.append(f"in {format_duration(run.seconds)}")
+    return " ".join(words)
+
+
+def details(run: Snapshot) -> list[tuple[str, str]]:
+    return _scores(run) + _peaks(run) + _places(run)
+
+
+def _scores(run: Snapshot) -> list[tuple[str, str]]:
+    """Each held-out score before and after training, as far as it was measured."""
+    rows = []
+    for label, name, show in _HELD_OUT:
+        measured = [row for row in run.evaluations if name in row]
+        if not measured:
+            continue
+        first, last = measured[0], measured[-1]
+        text = show(last[name])
+        if last["step"] == 0:
+            text += " before training"
+        elif first["step"] == 0:
+            text = f"{show(first[name])} → {text}"
+        if last["step"] not in (0, run.step):
+            text += f" at step {last['step']:,.0f}"
+        rows.append((label, text))
+    if "loss" in run.latest:
+        rows.append(("Last training loss", number(run.latest["loss"])))
+    return rows
+
+
+def _peaks(run: Snapshot) -> list[tuple[str, str]]:
+    if not run.peaks:
+        return []
+    return [("Peak GPU memory" if run.on_gpu else "Peak RAM", ", ".join(map(format_size, run.peaks)))]
+
+
+def _places(run: Snapshot) -> list[tuple[str, str]]:
+    rows = []
+    if run.result:
+        rows.append((run.result.name.capitalize(), str(run.result)))
+    elif run.kind == "train":
+        rows.append(("Run folder", str(run.folder)))
+    if run.failure:
+        rows.append(("Log" if run.failure.rank is None else f"Log of rank {run.failure.rank}", str(run.log)))
+    return rows
+
+
+def next_step(run: Snapshot) -> str | None:
+    if run.kind == "train" and run.status == "stopped" and run.checkpoint:
+        return f"`run.resume()` continues from step {run.checkpoint:,}."
+    return None
+
+
+def summary_text(run: Snapshot, warnings: bool = True) -> str:
+    rows = details(run)
+    width = max((len(label) for label, _ in rows), default=0)
+    lines = [f"{run.title}: {headline(run)}", *(f"  {label:{width}}  {value}" for label, value in rows)]
+    lines += [f"Warning: {note.text}" for note in run.notes if warnings and note.level == "warning"]
+    lines += filter(None, [run.failure.message if run.failure else None, next_step(run)])
+    return plain("\n".join(lines))

@@ -1,0 +1,1 @@
+"""A view for each result: answers, an evaluation, a comparison and a sweep."""

@@ -1,0 +1,136 @@
+"""Several runs: a table of what differs and what came of it, and their curves on the same axes."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Any
+
+from nbkit.formatting import MISSING, counted, number, percent
+from nbkit.sweeps.comparison import Entry, cautions, differing
+from nbkit.system.secrets import plain
+from nbkit.ui.draw.markup import block, muted, notice, text
+from nbkit.ui.draw.overlaid_charts import colour_of, overlays
+from nbkit.ui.draw.result_page import page, table, text_table
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_LONGEST_VALUE = 32
+_RESULTS = {
+    "eval_loss": ("Held-out loss", number),
+    "eval_rewards/accuracies": ("Reward accuracy", percent),
+    "eval_rewards/margins": ("Reward margin", number),
+    "accuracy": ("Evaluated accuracy", percent),
+    "margin": ("Evaluated margin", number),
+}
+
+
+class Comparison:
+    """Shows itself in a notebook or as text. `table` has the same figures."""
+
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        self._entries = entries
+
+    @property
+    def table(self) -> "pd.DataFrame":
+        """A row for each run: the settings that differ, and the held-out results under the names of `run.metrics`."""
+        import pandas as pd
+
+        rows, names = [], differing(self._entries)
+        for entry in self._entries:
+            row = {"folder": entry.folder, **{name: entry.settings.get(name) for name in names}}
+            row |= {"status": entry.status, "step": entry.step}
+            rows.append(row | {name: value for name, value in _results(entry).items() if value is not None})
+        return pd.DataFrame(rows)
+
+    def __repr__(self) -> str:
+        return _as_text(self._entries)
+
+    def _repr_html_(self) -> str:
+        return _as_html(self._entries)
+
+
+def _results(entry: Entry) -> dict[str, float | None]:
+    measures = {name: getattr(entry.evaluation, name, None) for name in ("accuracy", "margin")}
+    found = entry.held_out | {name: measure.tuned.value for name, measure in measures.items() if measure}
+    return {name: found.get(name) for name in _RESULTS}
+
+
+def state_of(entry: Entry) -> str:
+    if entry.status == "running" and entry.total_steps:
+        return f"step {entry.step:,} of {entry.total_steps:,}"
+    if entry.status == "stopped" and not entry.step:
+        return "not started"
+    return f"{entry.status} at step {entry.step:,}" if entry.step and entry.status != "finished" else entry.status
+
+
+def _cells(entries: Sequence[Entry]) -> tuple[list[str], list[list[str]]]:
+    """The columns' titles and each run's cells, the first of which is its number."""
+    results = [name for name in _RESULTS if any(_results(entry)[name] is not None for entry in entries)]
+    titles = differing(entries)
+    settings = [[_setting(entry.settings.get(name)) for name in titles] for entry in entries]
+    if len(set(map(tuple, settings))) < len(entries) or not titles:
+        titles.append("Folder")
+        settings = [[*row, _setting(entry.folder.name)] for row, entry in zip(settings, entries, strict=True)]
+    rows = []
+    for index, (entry, own) in enumerate(zip(entries, settings, strict=True), 1):
+        scored = entry.held_out.get("step", entry.step)
+        state = state_of(entry) + f", scored at {scored:,.0f}" * (scored != entry.step)
+        rows.append([str(index), *own, state, *(_RESULTS[name][1](_results(entry)[name]) for name in results)])
+    return ["Run", *titles, "Status", *(_RESULTS[name][0] for name in results)], rows
+
+
+def _setting(value: Any) -> str:
+    if isinstance(value, float):
+        return re.sub(r"\.?0*e", "e", f"{value:.5e}") if 0 < abs(value) < 1e-3 else f"{value:g}"
+    if isinstance(value, str) and value.startswith("/"):
+        value = "/".join(PurePath(value).parts[1:][-2:])
+    shown = MISSING if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    shown = " ".join(shown.split())
+    return shown if len(shown) <= _LONGEST_VALUE else f"…{shown[-_LONGEST_VALUE:]}"
+
+
+def _tally(entries: Sequence[Entry]) -> str:
+    counts = Counter("not started" if state_of(entry) == "not started" else entry.status for entry in entries)
+    return ", ".join(f"{count} {status}" for status, count in counts.items())
+
+
+def _failures(entries: Sequence[Entry]) -> list[str]:
+    return [f"Run {index} failed. {entry.failure}" for index, entry in enumerate(entries, 1) if entry.failure]
+
+
+def _warnings(entries: Sequence[Entry]) -> list[str]:
+    """Each once, with the runs that it is about."""
+    runs: dict[str, list[str]] = {}
+    for index, entry in enumerate(entries, 1):
+        for warning in entry.warnings:
+            runs.setdefault(warning, []).append(str(index))
+    return [f"Run{'s' * (len(which) > 1)} {', '.join(which)}: {warning}" for warning, which in runs.items()]
+
+
+def _advice(entries: Sequence[Entry]) -> list[str]:
+    return cautions(differing(entries)) if any(entry.held_out for entry in entries) else []
+
+
+def _as_text(entries: Sequence[Entry]) -> str:
+    titles, rows = _cells(entries)
+    lines = [f"{counted(len(entries), 'run')}: {_tally(entries)}", text_table([titles, *rows])]
+    return plain("\n".join([*lines, *_failures(entries), *_warnings(entries), *_advice(entries)]))
+
+
+def _as_html(entries: Sequence[Entry]) -> str:
+    titles, rows = _cells(entries)
+    cells = [[f"<span>{text(cell)}</span>" for cell in row] for row in rows]
+    for index, (entry, row) in enumerate(zip(entries, cells, strict=True)):
+        row[0] = f'<span title="{text(entry.folder)}"><i style="background:{colour_of(index)}"></i>{index + 1}</span>'
+    going = any(entry.status in ("running", "queued") for entry in entries)
+    return page(
+        block("title", f"<b>{counted(len(entries), 'run')}</b>", muted(_tally(entries))),
+        table(titles, cells),
+        *(notice("error", failure) for failure in _failures(entries)),
+        *(notice("warning", warning) for warning in _warnings(entries)),
+        *(notice("info", caution) for caution in ([] if going else _advice(entries))),
+        overlays([entry.curves for entry in entries]),
+    )

@@ -1,1 +1,0 @@
-"""The entry points of the processes under a supervisor. The kernel never imports these."""

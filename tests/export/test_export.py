@@ -1,0 +1,173 @@
+import json
+import re
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+from huggingface_hub import ModelCard
+from safetensors.torch import load_file, save_file
+
+import nbkit
+from nbkit import cli
+from nbkit.data.tokenize.prepared import load_split
+from nbkit.export import merging
+from nbkit.model.weight_files import WeightFiles
+from tests import tiny
+from tests.supervised import logits, plain, sides
+
+pytestmark = pytest.mark.usefixtures("inline")
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize("name", ["dpo", "tied", "4bit", "fsdp", "sft-dpo", "sft-dpo-trl", "full", "unpackable"])
+def test_a_merged_export_gives_the_logits_of_base_plus_adapter(runs, tmp_path, name):
+    exported = runs[name].export(tmp_path / "out")
+    before, after = map(logits, sides(runs[name]))
+    merged, info = transformers.AutoModelForCausalLM.from_pretrained(exported, output_loading_info=True)
+    assert not any(info.values())
+    assert (after - before).abs().max() > 0.1
+    torch.testing.assert_close(logits(merged), after, atol=1e-4, rtol=0)
+    assert not list(exported.glob("adapter*"))
+    assert list(tmp_path.iterdir()) == [exported]
+
+
+@pytest.mark.parametrize("format", ["merged", "adapter"])
+def test_the_cards_example_runs_with_the_training_template_and_stops(copy_of, tmp_path, monkeypatch, format):
+    run = copy_of("dpo")
+    edit_json(run.adapter_dir / "generation_config.json", eos_token_id=[7, 2])
+    exported = run.export(tmp_path / "out", format)
+    monkeypatch.chdir(tmp_path)
+    scope = {}
+    exec(re.search(r"```python\n(.*?)```", (exported / "README.md").read_text(), re.S)[1].replace("256", "2"), scope)
+    torch.testing.assert_close(logits(scope["model"]), logits(sides(run)[1]), atol=1e-4, rtol=0)
+    model = scope["model"]
+    head = model.get_output_embeddings()
+    head.register_forward_hook(lambda *call: call[-1] + 100 * (torch.arange(tiny.VOCABULARY) == 7))
+    assert model.generate(**scope["inputs"], max_new_tokens=5).shape[1] == scope["inputs"]["input_ids"].shape[1] + 1
+    row = load_split(run.folder / "data", "train")[0]
+    turns = [{"role": "user", "content": tiny.pairs()[row["row"] - 1]["prompt"]}]
+    assert scope["tokenizer"].apply_chat_template(turns, add_generation_prompt=True)["input_ids"] == row["prompt_ids"]
+
+
+def test_the_card_has_settings_data_and_results_and_nothing_private(copy_of, tmp_path, monkeypatch):
+    run = copy_of("sft-dpo")
+    found = run.evaluate()
+    monkeypatch.setenv("SOME_API_KEY", "made-up-value")
+    arguments = {
+        "hub_token": "made-up-token",
+        "run_name": "a|<b>made-up-value",
+        "optim_args": f"file={tmp_path}/x",
+        "kwargs": {"cache": str(tmp_path / "my cache")},
+    }
+    run.config.replace(trainer_args=arguments).save(run.folder / "config.yaml")
+    exported = run.export(tmp_path / "out")
+    card = ModelCard.load(exported / "README.md")
+    assert "base_model" not in card.data.to_dict()  # a folder is no Hub id
+    for part in ("| beta | 0.1 |", "| To train on | 18 pairs |", "pairs.jsonl", "continued the adapter sft"):
+        assert part in card.text
+    assert f"{found.margin.tuned.value:.3f}" in card.text
+    assert r"a\|\<b\>" in card.text
+    for file in exported.iterdir():
+        for private in (str(tmp_path.parent), "made-up", "please"):
+            assert private.encode() not in file.read_bytes(), (file.name, private)
+
+
+def test_a_hub_base_and_data_set_are_named_in_the_cards_header(copy_of, tmp_path):
+    run = copy_of("dpo")
+    edit_json(run.folder / "base.json", name="owner/model", revision="0123456789abcdef")
+    run.config.replace(data="owner/pairs:english").save(run.folder / "config.yaml")
+    card = ModelCard.load(run.export(tmp_path / "out", "adapter") / "README.md")
+    assert (card.data.base_model, card.data.datasets, card.data.library_name) == (
+        "owner/model",
+        ["owner/pairs"],
+        "peft",
+    )
+
+
+def test_a_quantised_or_moved_base_asks_for_base(copy_of, tiny_model, tmp_path):
+    run = copy_of("4bit")
+    packed = shutil.copytree(tiny_model, tmp_path / "packed")
+    edit_json(packed / "config.json", quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
+    with pytest.raises(nbkit.ConfigError, match=r"stored quantised.*`base="):
+        run.export(tmp_path / "out", base=packed)
+    run.config.replace(model=tmp_path / "gone").save(run.folder / "config.yaml")
+    with pytest.raises(nbkit.RunError, match="`base=`"):
+        run.export(tmp_path / "out")
+    exported = run.export(tmp_path / "out", base=tiny_model)
+    torch.testing.assert_close(logits(plain(exported)), logits(plain(tiny_model, run.adapter_dir)), atol=1e-4, rtol=0)
+
+
+def test_a_16_bit_base_stays_so_unless_asked_and_a_lost_update_is_reported(copy_of, tmp_path):
+    run, base = copy_of("dpo"), tmp_path / "base"
+    tiny.model().bfloat16().save_pretrained(base)
+    file = run.adapter_dir / "adapter_model.safetensors"
+    save_file({name: tensor / 10 for name, tensor in load_file(file).items()}, file)
+    with pytest.warns(UserWarning, match='rounding.*precision="fp32"'):
+        half = run.export(tmp_path / "half", base=base)
+    assert {entry.dtype for entry in WeightFiles(half).entries.values()} == {torch.bfloat16}
+    exact = transformers.AutoModelForCausalLM.from_pretrained(
+        run.export(tmp_path / "exact", base=base, precision="fp32")
+    )
+    torch.testing.assert_close(logits(exact), logits(plain(base, run.adapter_dir)), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("format", ["merged", "adapter"])
+def test_a_full_disk_is_found_before_anything_is_written(runs, tmp_path, monkeypatch, format):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2**20))
+    monkeypatch.setattr(WeightFiles, "read", None)
+    with pytest.raises(nbkit.RunError, match="1 MiB is free"):
+        runs["dpo"].export(tmp_path / "out", format)
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_interrupted_export_leaves_nothing(runs, tmp_path, monkeypatch):
+    def interrupt(*_):
+        assert list(tmp_path.glob(".out.draft-*/*.safetensors"))
+        raise KeyboardInterrupt
+
+    (tmp_path / ".out.draft-99999999").mkdir()  # from a kernel that was killed
+    monkeypatch.setattr(merging, "SHARD_BYTES", 80_000)
+    monkeypatch.setattr(merging, "write_json", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        runs["dpo"].export(tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+def test_nothing_is_overwritten(runs, tmp_path, monkeypatch):
+    def fill(*_):
+        (tmp_path / "out/mine").write_text("kept")
+
+    (tmp_path / "out").mkdir()
+    monkeypatch.setattr(merging, "write_shards", fill)
+    with pytest.raises(nbkit.RunError, match="Cannot write"):
+        runs["dpo"].export(tmp_path / "out")
+    for path in ("out", "out/mine"):
+        with pytest.raises(nbkit.ConfigError, match="replaces nothing"):
+            runs["dpo"].export(tmp_path / path)
+    assert [path.read_text() for path in tmp_path.glob("*/*")] == ["kept"]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("dpo", {"format": "gguf"}, "llama.cpp"),
+        ("dpo", {"precision": "int8"}, "`precision` should be"),
+        ("dpo", {"format": "adapter", "precision": "bf16"}, "Remove `precision`"),
+        ("full", {"format": "adapter"}, "no adapter"),
+    ],
+)
+def test_options_that_cannot_be_met_are_refused(runs, tmp_path, name, options, message):
+    with pytest.raises(nbkit.ConfigError, match=message):
+        runs[name].export(tmp_path / "out", **options)
+
+
+def test_the_command(runs, tmp_path, capsys):
+    assert cli.main(["export", str(runs["full"].folder), str(tmp_path / "out"), "--precision", "bf16"]) == 0
+    exported = Path(capsys.readouterr().out.strip())
+    assert transformers.AutoModelForCausalLM.from_pretrained(exported).dtype == torch.bfloat16

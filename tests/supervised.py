@@ -1,0 +1,36 @@
+"""Runs to work on, and the same models through plain transformers and PEFT to check against."""
+
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from nbkit.store.event_log import EventWriter
+from nbkit.store.events import End
+from nbkit.store.folder import RunFolder
+from tests.ranks import train_all
+
+IDS = torch.arange(3, 43).reshape(2, 20)
+
+
+def train(configs):
+    outcomes = train_all(configs, ranks=2)
+    for outcome in outcomes.values():  # the supervisor's last word, which `train_all` has none to say
+        EventWriter(RunFolder(outcome.run), "supervisor", 99).write(End(status=outcome.status or "failed"))
+    return outcomes
+
+
+def plain(model, adapter=None, kind=AutoModelForCausalLM):
+    loaded = kind.from_pretrained(model, dtype=torch.float32)
+    return (PeftModel.from_pretrained(loaded, adapter) if adapter else loaded).eval()
+
+
+def sides(run):
+    """The model that `run` started from, and the one that it made."""
+    config = run.config
+    before = plain(config.model, config.adapter and RunFolder(config.adapter).adapter)
+    return before, plain(config.model, run.adapter_dir) if config.lora_r else plain(run.adapter_dir)
+
+
+@torch.no_grad()
+def logits(model):
+    return model(input_ids=IDS).logits

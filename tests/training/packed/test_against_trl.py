@@ -1,0 +1,163 @@
+"""TRL is the oracle: given the same token ids, the packed step has its loss, metrics and gradients."""
+
+import random
+
+import pytest
+import torch
+from datasets import Dataset
+from trl import DPOConfig, DPOTrainer
+from trl.experimental.cpo import CPOConfig, CPOTrainer
+from trl.experimental.orpo import ORPOConfig, ORPOTrainer
+
+from nbkit import Config
+from nbkit.config import resolved
+from nbkit.data.example import Example
+from nbkit.model.adapters import make_trainable, trainable
+from nbkit.model.loading import ready_for_training
+from nbkit.model.recomputation import set_recomputation
+from nbkit.training.objective import Objective
+from nbkit.training.packed.attention import packed_attention_in
+from nbkit.training.packed.fused_lora import fused_lora_in
+from nbkit.training.packed.packed_scorer import PackedScorer
+from nbkit.training.reference import StartingWeights
+from tests import tiny
+from tests.training.packed.layouts import LAYOUTS, attending_by
+
+ARCHITECTURES = ["llama", "qwen2", "qwen3", "mistral", "starcoder2", "gemma2", "phi", "gpt2"]
+CPU = torch.device("cpu")
+
+
+def sample_pairs():
+    """Uneven pairs that share a system prompt; two share their prompt, and one's answers share their opening."""
+    generator = random.Random(0)
+
+    def ids(count):
+        return [generator.randrange(3, tiny.VOCABULARY) for _ in range(count)]
+
+    system, prompt, opening = ids(5), ids(9), ids(4)
+    return [
+        Example.of(system + prompt, ids(6), ids(13)),
+        Example.of(system + prompt, opening + ids(3), opening + ids(1)),
+        Example.of(system + ids(2), ids(1), ids(21)),
+        Example.of(ids(150), ids(140), ids(2)),  # longer than windowed attention takes at a time
+    ]
+
+
+def tuned_model(architecture, config):
+    base = tiny.model(architecture)
+    ready_for_training(base, torch.float32)
+    return make_trainable(base, config, None)
+
+
+def move_away_from_reference(model):
+    torch.manual_seed(1)
+    for name, parameter in trainable(model).items():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=0.01)
+
+
+def gradients(model):
+    return torch.cat([parameter.grad.flatten() for parameter in trainable(model).values()])
+
+
+def packed_step(architecture, config, pairs, recompute=0):
+    model = tuned_model(architecture, config).train()
+    start, scorer, objective = StartingWeights(model, False), PackedScorer(model, "fp32"), Objective(config)
+    move_away_from_reference(model)
+    set_recomputation(model, recompute)
+    metrics = dict.fromkeys(objective.metric_names, 0.0)
+    with packed_attention_in(model), fused_lora_in(model):
+        for batch in filter(None, (pairs[:3], pairs[3:])):
+            reference = None
+            if objective.method.has_reference:
+                with torch.no_grad(), start.restored():
+                    reference = scorer(batch)
+            terms = objective.terms(
+                batch, scorer(batch, objective.method.scores_prompt), reference, objective.totals(pairs)
+            )
+            terms["loss"].backward()
+            metrics = {name: metrics[name] + terms[name].item() for name in metrics}
+    return metrics, gradients(model)
+
+
+def trl_step(architecture, config, pairs, folder, **options):
+    model = tuned_model(architecture, config)
+    trainer_class, arguments_class, own = {
+        "dpo": (DPOTrainer, DPOConfig, {"loss_type": [config.loss_type], "label_smoothing": config.label_smoothing}),
+        "orpo": (ORPOTrainer, ORPOConfig, {}),
+        "simpo": (CPOTrainer, CPOConfig, {"loss_type": "simpo", "cpo_alpha": 0.0}),
+    }[config.method]
+    shared = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none", "max_length": 1024}
+    arguments = arguments_class(str(folder), beta=resolved(config).beta, **shared | own | options)
+    text = Dataset.from_list(tiny.pairs(1))
+    trainer = trainer_class(model=model, args=arguments, train_dataset=text, processing_class=tiny.tokenizer())
+    move_away_from_reference(model)
+    model.train()
+    loss = trainer.compute_loss(model, trainer.data_collator([trl_row(pair) for pair in pairs]))
+    loss.backward()
+    trainer.log({"loss": loss.item()})
+    return trainer.state.log_history[-1], gradients(model)
+
+
+def trl_row(pair):
+    row = {"prompt_ids": pair.prompt, "prompt_input_ids": pair.prompt}
+    for side, answer in (("chosen", pair.answers[0]), ("rejected", pair.answers[1])):
+        ids = pair.prompt + answer
+        row |= {f"{side}_ids": answer, f"{side}_input_ids": ids, f"{side}_attention_mask": [1] * len(ids)}
+        row[f"{side}_labels"] = [-100] * len(pair.prompt) + answer
+    return row
+
+
+def assert_agree(ours, theirs):
+    (metrics, gradient), (trl_metrics, trl_gradient) = ours, theirs
+    shared = metrics.keys() & trl_metrics.keys()
+    assert len(shared) >= 7
+    assert {name: metrics[name] for name in shared} == pytest.approx(
+        {name: trl_metrics[name] for name in shared}, rel=1e-3, abs=2e-5
+    )
+    assert trl_gradient.norm() > 0
+    assert (gradient - trl_gradient).norm() < 1e-3 * trl_gradient.norm()
+
+
+@pytest.mark.parametrize("method", ["dpo", "orpo", "simpo"])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_architectures(architecture, method, tmp_path):
+    config, pairs = Config(model="m", data="d", method=method), sample_pairs()
+    expected = trl_step(architecture, config, pairs, tmp_path)
+    for layout in LAYOUTS:
+        with attending_by(layout):
+            assert_agree(packed_step(architecture, config, pairs), expected)
+
+
+@pytest.mark.parametrize(
+    ("fields", "trl_options"),
+    [
+        ({"method": "dpo", "loss_type": "ipo"}, {}),
+        ({"method": "dpo", "loss_type": "hinge"}, {}),
+        ({"method": "dpo", "loss_type": "robust", "label_smoothing": 0.2}, {}),
+        ({"method": "dpo", "sft_weight": 0.3}, {"loss_type": ["sigmoid", "sft"], "loss_weights": [1, 0.3]}),
+        ({"method": "simpo", "sft_weight": 0.3, "simpo_gamma": 1.0}, {"cpo_alpha": 0.3, "simpo_gamma": 1.0}),
+        ({"method": "simpo", "label_smoothing": 0.2}, {"label_smoothing": 0.2}),
+        ({"method": "orpo", "lora_r": 0}, {}),  # the head is trained, and takes the other path
+    ],
+    ids=str,
+)
+def test_variants(fields, trl_options, tmp_path):
+    config, pairs = Config(model="m", data="d", **fields), sample_pairs()
+    assert_agree(packed_step("llama", config, pairs), trl_step("llama", config, pairs, tmp_path, **trl_options))
+
+
+def test_smoothed_sigmoid(tmp_path):
+    """TRL's sigmoid ignores label smoothing; on a single pair its aot is the smoothed sigmoid."""
+    config, pairs = Config(model="m", data="d", method="dpo", label_smoothing=0.2), sample_pairs()[:1]
+    assert_agree(packed_step("llama", config, pairs), trl_step("llama", config, pairs, tmp_path, loss_type=["aot"]))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("architecture", "layers"), [("llama", 1), ("gemma2", 2), ("gpt2", 2)])
+def test_recomputation_and_small_head_chunks_change_nothing(architecture, layers, layout, monkeypatch):
+    config, pairs = Config(model="m", data="d", method="orpo"), sample_pairs()
+    plain = packed_step(architecture, config, pairs)
+    monkeypatch.setattr("nbkit.training.packed.head.CHUNK_LOGITS", 7 * tiny.VOCABULARY)
+    with attending_by(layout):
+        assert_agree(packed_step(architecture, config, pairs, recompute=layers), plain)

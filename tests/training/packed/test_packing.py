@@ -1,0 +1,74 @@
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nbkit.data.example import Example
+from nbkit.training.batches import deal, micro_batches, step_indices
+from nbkit.training.packed.packing import pack
+
+# Two token values, so that shared prefixes and identical sequences are common.
+part = st.lists(st.integers(0, 1), min_size=1, max_size=6)
+pair_lists = st.lists(st.builds(Example.of, part, part, part), min_size=1, max_size=6)
+quick = settings(max_examples=150, deadline=None, derandomize=True)
+
+
+def contexts(row):
+    """The tokens that each position attends to, read back from the layout."""
+    sequences = row.layout.sequences
+    slots, found = sequences.slots.tolist(), {}
+    starts, offset = [], 0
+    for count, length in sequences.shapes:
+        starts += [offset + length * (slot // length) for slot in range(count * length)]
+        offset += count * length
+    for position, slot in enumerate(sequences.keep.tolist()):
+        found[position] = tuple(row.input_ids[0, slots[starts[slot] : slot + 1]].tolist())
+    return found
+
+
+@quick
+@given(pair_lists)
+def test_every_scored_token_is_predicted_from_exactly_its_own_prefix(pairs):
+    row = pack(pairs, True, torch.device("cpu"))
+    context = contexts(row)
+    scored = [[] for _ in range(3 * len(pairs))]
+    for pick, owner in zip(row.picks.tolist(), row.owners.tolist(), strict=True):
+        scored[owner].append((*context[row.sources[pick].item()], row.targets[pick].item()))
+
+    def prefixes(before, tokens):
+        return [(*before, *tokens[: end + 1]) for end in range(len(tokens))]
+
+    assert scored == [
+        *(prefixes(pair.prompt, pair.answers[0]) for pair in pairs),
+        *(prefixes(pair.prompt, pair.answers[1]) for pair in pairs),
+        *(prefixes(pair.prompt[:1], pair.prompt[1:]) for pair in pairs),
+    ]
+    assert row.position_ids[0].tolist() == [len(context[position]) - 1 for position in context]
+    assert len(set(context.values())) == len(context), "a prefix is computed twice"
+
+
+def test_many_short_pairs_take_one_attention_call():
+    pairs = [Example.of([index] * (10 + index), [1] * 9, [2] * index) for index in range(3, 35)]
+    layout = pack(pairs, False, torch.device("cpu")).layout
+    assert len(layout.sequences.shapes) == len(layout.blocks.shapes) == 1
+
+
+@quick
+@given(st.integers(1, 40), st.integers(1, 9), st.integers(0, 5))
+def test_an_epoch_takes_every_pair_once(count, batch_size, seed):
+    steps = -(-count // batch_size)
+    for epoch in range(2):
+        taken = [i for step in range(steps) for i in step_indices(epoch * steps + step + 1, count, batch_size, seed)]
+        assert sorted(taken) == list(range(count))
+
+
+@quick
+@given(pair_lists, st.integers(1, 4), st.integers(1, 30))
+def test_dealing_and_cutting_lose_nothing_and_keep_the_budget(pairs, ranks, budget):
+    batches = [batch for share in deal(pairs, ranks) for batch in micro_batches(share, budget)]
+    assert sorted(pair.columns for batch in batches for pair in batch) == sorted(pair.columns for pair in pairs)
+    assert all(len(batch) == 1 or sum(pair.size for pair in batch) <= budget for batch in batches)
+
+
+def test_a_long_pair_is_balanced_by_several_short_ones():
+    long, short = Example.of([1] * 280, [2] * 10, [3] * 10), Example.of([1] * 80, [2] * 10, [3] * 10)
+    assert deal([short, short, long, short], 2) == [[long], [short] * 3]

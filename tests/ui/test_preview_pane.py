@@ -1,0 +1,101 @@
+import time
+
+import pytest
+
+from nbkit.config import Config
+from nbkit.errors import DataError
+from nbkit.ui.form import preview_pane
+from nbkit.ui.form.form import Form
+from tests.ui.reading import find, page, press
+from tests.ui.scripted import data_report, memory_plan
+
+
+@pytest.fixture
+def previews(monkeypatch):
+    """Helper processes that answer when the test says so."""
+    made = []
+
+    class Held:
+        def __init__(self, config, hardware=None):
+            self.config, self.hardware, self.cancelled = config, hardware, False
+            self.report = self.plan = self.error = None
+            made.append(self)
+
+        def done(self):
+            return bool(self.report or self.error)
+
+        def cancel(self):
+            self.cancelled = True
+
+    monkeypatch.setattr(preview_pane, "Preview", Held)
+    monkeypatch.setattr(preview_pane, "_SETTLING", 0)
+    return made
+
+
+@pytest.fixture
+def form(scripted):
+    form = Form(Config(model="m", data="d"), lambda _: scripted())
+    yield form
+    form.close()
+
+
+def answer(form, previews, **findings):
+    press(form.widget, "Refresh")
+    vars(previews[-1]).update(findings)
+    press(form.widget, "Refresh")
+    return page(form.widget).text
+
+
+def test_the_report_and_plan_follow_the_fields_that_bear_on_them(form, previews):
+    assert previews == []  # until the page's clock ticks
+    text = answer(form, previews, report=data_report(), plan=memory_plan())
+    for shown in ("1,000 pairs", "may learn to write at length", "Fits on 2 x Tesla T4", "activations 3.0 GiB"):
+        assert shown in text
+    find(form.widget, "field-learning_rate").value = "1e-4"
+    assert find(form.widget, "Refresh") is None and "Fits on" in page(form.widget).text
+    find(form.widget, "field-lora_r").value = "64"
+    assert "Fits on" not in page(form.widget).text
+    assert "activations 4.0 GiB" in answer(form, previews, report=data_report(), plan=memory_plan(4))
+    assert [preview.config.lora_r for preview in previews] == [16, 64]
+
+
+def test_the_plan_can_be_for_another_machine(form, previews):
+    answer(form, previews, report=data_report(), plan=memory_plan())
+    find(form.widget, "Plan for").label = "Kaggle, two T4s"
+    press(form.widget, "Refresh")
+    assert [preview.hardware for preview in previews] == [None, "kaggle-t4x2"]
+
+
+def test_typing_starts_nothing_until_it_settles(form, previews, monkeypatch):
+    monkeypatch.setattr(preview_pane, "_SETTLING", 3600)
+    press(form.widget, "Refresh")
+    assert previews == []
+
+
+def test_a_change_or_a_start_cancels_the_work(form, previews):
+    press(form.widget, "Refresh")
+    find(form.widget, "field-model").value = "other"
+    press(form.widget, "Refresh")
+    press(form.widget, "Start")
+    assert [preview.cancelled for preview in previews] == [True, True]
+
+
+def test_what_does_not_fit_offers_changes_that_would(form, previews):
+    text = answer(form, previews, report=data_report(), plan=memory_plan(activations=11))
+    assert "The longest pair does not fit." in text and "Use a larger card." in text and "limit 14.0 GiB" in text
+    press(form.widget, "Apply")
+    assert form.config.max_length == 2048 and find(form.widget, "Apply") is None
+
+
+def test_a_fault_in_the_data_is_shown_before_any_start(form, previews):
+    assert "Row 3 has no prompt." in answer(form, previews, error=DataError("Row 3 has no prompt."))
+
+
+@pytest.mark.full
+def test_the_real_helper_reports_on_real_data(form, tiny_model, pairs_file):
+    form.config = Config(model=tiny_model, data=pairs_file)
+    while find(form.widget, "Refresh"):
+        press(form.widget, "Refresh")
+        time.sleep(0.2)
+    assert "Fits on 1 CPU rank" in page(form.widget).text
+    assert "24 pairs" in page(form.widget).text and "please&lt;|im_end|&gt;" in page(form.widget).html

@@ -1,0 +1,137 @@
+import base64
+import math
+import re
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pytest
+
+import nbkit
+from nbkit.inference.generation import Answer, Generation
+from nbkit.jobs.job import Job
+from nbkit.store.events import End, Failure
+from nbkit.store.folder import RunFolder
+from nbkit.ui.panel.prompt_box import PromptBox, can_answer
+from nbkit.ui.panel.run_reader import RunReader
+from nbkit.ui.results.answers_view import Generations
+from nbkit.ui.results.evaluation_view import Evaluation
+from tests.ui.scripted import MARKUP, ScriptedRun, data_report
+
+
+def shown(html):
+    """The page's text. It fails if any of MARKUP became a tag."""
+    texts = []
+
+    class Reader(HTMLParser):
+        def handle_starttag(self, tag, attributes):
+            assert not {"onerror", "id"} & dict(attributes).keys()
+
+        def handle_data(self, data):
+            texts.append(data)
+
+    Reader().feed(re.sub(r"<style>.*?</style>", "", html))
+    return "\n".join(texts)
+
+
+def lines_in_charts(html):
+    charts = (ElementTree.fromstring(base64.b64decode(data)) for data in re.findall(r'base64,([^"]+)', html))
+    return [[path.get("d") for path in chart.iterfind("{*}g/{*}path")] for chart in charts]
+
+
+def scripted(path, steps=30, status="finished", **fields):
+    run = ScriptedRun(path)
+    run.folder.config().replace(**fields).save(run.folder.config_file)
+    run.begin(30)
+    run.train(steps)
+    if status == "finished":
+        run.evaluate()
+    run.supervisor.write(End(status=status, failure=Failure(MARKUP) if status == "failed" else None))
+    run.vanish()
+    return run
+
+
+def test_answers_and_pairs_stay_text():
+    answer = Answer(MARKUP, 3, stopped=False)
+    answers = Generations([Generation([{"role": "user", "content": MARKUP}], answer, answer._replace(stopped=True))])
+    text = shown(answers._repr_html_())
+    assert text.count(MARKUP) == 3
+    assert text.index("3 tokens, did not stop") < text.index("3 tokens, stopped")
+    scores = {"chosen": -4.0, "rejected": -2.0}
+    record = {"row": 1, "group": "a", "tokens": {"chosen": 2, "rejected": 2}, "base": scores, "tuned": scores}
+    found = Evaluation(MARKUP, [record | {"text": dict.fromkeys(("prompt", "chosen", "rejected"), MARKUP)}], [MARKUP])
+    text = shown(found._repr_html_())
+    assert text.count(MARKUP) == 5
+    assert "Accuracy shows no clear change" in text
+    assert "inf" not in text
+
+
+def test_a_comparison_tables_only_what_differs_and_draws_every_run(tmp_path):
+    scripted(tmp_path / "b", beta=0.1, learning_rate=1e-5, save_steps=3)
+    scripted(tmp_path / "a", learning_rate=2.5e-5, lora_alpha=32, trainer_args={MARKUP: '<b id="x">'})
+    scripted(tmp_path / '"><b id=x>', steps=4, status="failed", learning_rate=1e-5)
+    comparison = nbkit.compare(tmp_path)
+    table = comparison.table
+    assert table.columns.tolist()[:5] == ["folder", "learning_rate", MARKUP, "status", "step"]  # auto is 0.1, and 32
+    assert table["status"].tolist() == ["finished", "finished", "failed"]
+    assert math.isnan(table["eval_loss"][2])
+    text = shown(comparison._repr_html_())
+    for part in ("2.5e-05", "failed at step 4", f"Run 3 failed. {MARKUP}"):
+        assert part in text
+        assert part in repr(comparison)
+    assert [len(lines) for lines in lines_in_charts(comparison._repr_html_())] == [3] * 4
+
+
+def test_a_diverged_run_can_be_drawn(tmp_path):
+    run = scripted(tmp_path / "run")
+    for loss in (1e308, math.inf, math.nan):
+        run.train(loss=loss)
+    (line,) = lines_in_charts(nbkit.compare(run)._repr_html_())[0]
+    assert not re.search("nan|inf", line)
+
+
+def test_a_comparison_says_when_its_figures_do_not_rank_the_runs(tmp_path):
+    runs = [scripted(tmp_path / "a"), scripted(tmp_path / "b", beta=0.5), scripted(tmp_path / "c", seed=1)]
+    assert "change scale with `beta`" in repr(nbkit.compare(runs[:2]))
+    assert "different pairs" not in repr(nbkit.compare(runs[:2]))
+    assert "different pairs" in repr(nbkit.compare(runs[::2]))
+
+
+def test_a_comparison_gives_each_warning_once(tmp_path):
+    for name in "ab":
+        run = scripted(tmp_path / name)
+        run.supervisor.note(f"Colab deletes {run.folder.path}. {MARKUP}", "warning")
+    run.folder.data.mkdir()
+    data_report().save(run.folder.report_file)
+    text = shown(nbkit.compare(tmp_path)._repr_html_())
+    assert f"Runs 1, 2: Colab deletes the run's folder. {MARKUP}" in text
+    assert "Run 2: Dropped 2 identical answers" in text
+
+
+def test_there_must_be_runs_to_compare(tmp_path):
+    for nothing in ([], tmp_path, tmp_path / "absent"):
+        with pytest.raises(nbkit.RunError, match="runs"):
+            nbkit.compare(nothing)
+
+
+def test_the_prompt_box_asks_both_models(runs, inline):
+    run = RunReader(Job(RunFolder(runs["sft"]))).snapshot()
+    assert can_answer(run)
+    box = PromptBox(run)
+    box._button.click()
+    assert "is empty" in shown(box._answers.value)
+    box._prompt.value = "x" * 990  # which leaves room for a short answer only
+    box._button.click()
+    assert re.findall(r"^(Base|Tuned)\n\d+ tokens?, ", shown(box._answers.value), re.M) == ["Base", "Tuned"]
+    assert (box._button.description, box.clock.running) == ("Ask", False)
+    box.close()
+
+
+def test_the_prompt_box_can_be_cancelled(runs):
+    box = PromptBox(RunReader(Job(RunFolder(runs["sft"]))).snapshot())
+    box._prompt.value = "tea?"
+    box._button.click()
+    worker = box._asking.task._job.progress.supervisor
+    assert (box._button.description, box.clock.running) == ("Cancel", True)
+    box._button.click()
+    assert (box._button.description, worker.find()) == ("Ask", None)
+    box.close()
