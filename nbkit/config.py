@@ -17,6 +17,7 @@ from nbkit.formatting import parse_duration
 from nbkit.methods import METHODS, Method, applies, methods_using
 from nbkit.system.files import write_text
 from nbkit.system.secrets import HUB_TOKEN
+from nbkit.yaml_text import read_yaml
 
 FORMAT_VERSION = 1
 
@@ -58,6 +59,8 @@ class Config(pydantic.BaseModel):
         "Model", "Allow the model's repository to run its own Python code.", False, "free", "tokens")
     chat_template: str | None = _field(
         "Model", "A Jinja template, or its file, in place of the tokenizer's.", None, "path", "tokens")
+    chat_template_kwargs: dict[str, Any] = _field(
+        "Model", "Switches for the chat template, such as enable_thinking: false.", {}, "tokens")
     eos_token: str | None = _field(
         "Model", "The token that ends an answer, in place of the tokenizer's.", None, "tokens")
     pad_token: str | None = _field("Model", "The padding token, in place of the tokenizer's.", None, "tokens")
@@ -67,6 +70,7 @@ class Config(pydantic.BaseModel):
     split: str | None = _field("Data", "The split to train on, with an optional slice: train[:2000].", None, "pairs")
     columns: dict[str, Any] | None = _field(
         "Data", "Which column is which, if the layout is not recognised.", None, "pairs")
+    system_prompt: str | None = _field("Data", "A system message for every row that has none.", None, "tokens")
     eval_fraction: Auto | Annotated[float, Field(ge=0, lt=1)] = _field(
         "Data", "The share held out. auto is 5%, at most 200 pairs; 0 turns evaluation off.", "auto", "pairs")
     max_samples: PositiveInt | None = _field("Data", "Use only the first so many pairs.", None, "pairs")
@@ -178,7 +182,7 @@ class Config(pydantic.BaseModel):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Config":
         try:
-            fields = yaml.safe_load(Path(path).read_bytes())
+            fields = read_yaml(Path(path).read_bytes())
         except OSError as error:
             raise ConfigError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
         except yaml.YAMLError as error:
@@ -220,7 +224,7 @@ class Config(pydantic.BaseModel):
             parse_duration(value)
         return value
 
-    @field_validator("trainer_args", "columns")
+    @field_validator("trainer_args", "columns", "chat_template_kwargs")
     @classmethod
     def _is_storable(cls, value: dict[str, Any] | None) -> dict[str, Any] | None:
         try:

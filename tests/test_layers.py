@@ -17,7 +17,7 @@ FILES = sorted(PACKAGE.rglob("*.py"))
 
 # Each may import those before it.
 ORDER = [
-    "version", "samples", "errors", "formatting", "system", "hub", "methods", "config", "settings", "flags",
+    "version", "samples", "errors", "formatting", "yaml_text", "system", "hub", "methods", "config", "settings", "flags",
     "model", "data", "store", "training", "planning", "jobs", "inference", "export", "sweeps", "ui",
     "run", "checkup", "api", "demo", "kaggle", "__init__", "cli", "__main__",
 ]  # fmt: skip

@@ -1,28 +1,14 @@
 """A field's value as the text in its box, and back. `Config` does the validating."""
 
 import contextlib
-import re
 from typing import Any, Literal, get_args, get_origin
 
 import yaml
 
 from nbkit.config import Config, default_of, takes_mapping
+from nbkit.yaml_text import read_yaml
 
 Shape = Literal["flag", "choice", "mapping", "paragraph", "line"]
-
-_NUMERIC_TEXT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
-_FLAGS = re.compile(r"(true|True|false|False)$")
-
-
-class _Loader(yaml.SafeLoader):
-    """Reads `1e-8` as a number and `no` as text, as trainer settings need, where YAML 1.1 does the opposite."""
-
-
-_Loader.yaml_implicit_resolvers = {
-    first: [(tag, _FLAGS if tag.endswith(":bool") else pattern) for tag, pattern in rules if "timestamp" not in tag]
-    for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
-}
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", _NUMERIC_TEXT, list("-+.0123456789"))
 
 
 def shape_of(name: str) -> Shape:
@@ -64,7 +50,7 @@ def from_text(name: str, text: str) -> Any:
 
 def _mapping(text: str) -> dict[Any, Any]:
     try:
-        value = yaml.load(text, _Loader)
+        value = read_yaml(text)
     except (yaml.YAMLError, RecursionError):
         value = None
     if not isinstance(value, dict):
