@@ -16,6 +16,8 @@ class Example(Generic[Part]):
     answers: tuple[list[Part], ...]
     ranks: tuple[int, ...]
     row: int = 0  # in the source
+    # For SFT: the [start, end) positions in `prompt` of the earlier assistant turns, which are scored too.
+    earlier: tuple[tuple[int, int], ...] = ()
 
     @classmethod
     def of(cls, prompt: list[Part], chosen: list[Part], rejected: list[Part], row: int = 0) -> "Example[Part]":

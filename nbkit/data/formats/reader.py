@@ -39,7 +39,7 @@ class ExampleReader:
             raise DataError(f"`max_samples` should be a whole number above 0, not {max_samples!r}.")
         self.name = name_of(source)
         self.row_log = RowLog()
-        self._source, self._split, self._max_samples, self._takes = source, split, max_samples, takes
+        self._source, self._split, self._max_samples, self.takes = source, split, max_samples, takes
         self._mapping = checked_mapping(columns)
         self._expected = column_names.KNOWN | set(named_columns(self._mapping))
         self._titles: dict[str, str] = {}
@@ -53,7 +53,7 @@ class ExampleReader:
             self._with_layout(file) for _, file in groupby(rows, lambda row: row.file)
         ):
             try:
-                yield convert(row.number, cells, self.layout, self._takes == "answers", self.row_log)
+                yield convert(row.number, cells, self.layout, self.takes == "answers", self.row_log)
             except Dropped as reason:
                 self.row_log.drop(str(reason), row.number)
                 continue
@@ -99,10 +99,10 @@ class ExampleReader:
 
     def _recognise(self, sample: list[Cells], file: str) -> None:
         self.layout = layout = recognise(self._titles, sample, self._mapping, file)
-        if layout.paired or self._takes == "answers" or (layout.shape == "labelled" and self._takes != "pairs"):
+        if layout.paired or self.takes == "answers" or (layout.shape == "labelled" and self.takes != "pairs"):
             return
         takers = 'method="kto" (or "sft", on the good answers)' if layout.shape == "labelled" else 'method="sft"'
         problem = f"Only one answer a row was found in {file}, which {takers} trains on."
-        if self._takes is not None:
+        if self.takes is not None:
             raise DataError(f"{problem} Or does it hold pairs? {mapping_advice(self._titles)}")
         self.row_log.note(problem)

@@ -3,6 +3,7 @@
 import os
 from bisect import bisect_left
 from collections.abc import Iterator
+from dataclasses import replace
 
 from nbkit.data.example import Conversation, Tokens
 from nbkit.data.row_log import Dropped, RowLog
@@ -13,7 +14,8 @@ CUT = "the pair is over the length limit and was cut: old turns first, then the 
 
 
 class Encoder:
-    def __init__(self, chat: Chat, limit: int | None, cut: bool, row_log: RowLog) -> None:
+    def __init__(self, chat: Chat, limit: int | None, cut: bool, every_turn: bool, row_log: RowLog) -> None:
+        self.every_turn = every_turn  # whether earlier assistant turns are scored
         self.chat, self.limit, self.cut, self.row_log = chat, limit, cut, row_log
         self.renderer = Renderer(chat, row_log)
         self.ending_length = len(chat.encode([chat.ending])[0])
@@ -35,7 +37,7 @@ class Encoder:
                 self.row_log.drop("identical once templated" if ids.prompt else "empty prompt", example.row)
                 continue
             try:
-                yield example, ids, self._fit(tidy, ids)
+                yield example, ids, self._fit(tidy, texts.prompt, ids)
             except Dropped as reason:
                 self.row_log.drop(str(reason), example.row)
                 yield example, ids, None
@@ -51,16 +53,29 @@ class Encoder:
             )
         return example.rewritten(prompt[:length], (whole[length:] for whole in wholes))
 
-    def _fit(self, example: Conversation, ids: Tokens) -> Tokens:
+    def _with_earlier(self, example: Conversation, text: str, ids: Tokens) -> Tokens:
+        """A tokenizer starts afresh at a stop token, so each turn is found by encoding from the stop before it."""
+        spans, character, position = [], 0, 0
+        for start, end in self.renderer.earlier_turns(example, text) if self.every_turn else ():
+            opened, whole = self.chat.encode([text[character:start], text[character:end]])
+            spans.append((position + len(os.path.commonprefix([opened, whole])), position + len(whole)))  # noqa: RUF071
+            character, position = end - len(self.chat.decode(whole[-1:])), position + len(whole) - 1
+        return replace(ids, earlier=tuple(spans))
+
+    def _fit(self, example: Conversation, text: str, ids: Tokens) -> Tokens:
         limit = self.limit
         if limit is None or ids.longest <= limit:
-            return ids
+            return self._with_earlier(example, text, ids)
         if not self.cut:
             raise Dropped("too long")
-        ids = self._without_old_turns(example, ids, limit)
+        ids = self._with_earlier(*self._without_old_turns(example, text, ids, limit))
         # The prompt gives way first, but enough of it stays for the answers to be answers to something.
         least = max(limit // 4, min(32, limit // 2))
-        prompt = _without_middle(ids.prompt, max(limit - max(map(len, ids.answers)), least), head_share=0.25)
+        size = max(limit - max(map(len, ids.answers)), least)
+        kept = _without_middle(list(range(len(ids.prompt))), size, head_share=0.25)
+        prompt = [ids.prompt[position] for position in kept]
+        moved = ((bisect_left(kept, start), bisect_left(kept, end)) for start, end in ids.earlier)
+        earlier = tuple((start, end) for start, end in moved if start < end)
         room = limit - len(prompt)
         ids = ids.rewritten(prompt, (_without_middle(answer, room, 0.5, self.ending_length) for answer in ids.answers))
         if room <= self.ending_length or not prompt:
@@ -68,22 +83,26 @@ class Encoder:
         if ids.has_twins:
             raise Dropped("identical once cut")
         self.row_log.flag(CUT, example.row)
-        return ids
+        return replace(ids, earlier=earlier)
 
-    def _without_old_turns(self, example: Conversation, ids: Tokens, limit: int) -> Tokens:
+    def _without_old_turns(
+        self, example: Conversation, text: str, ids: Tokens, limit: int
+    ) -> tuple[Conversation, str, Tokens]:
         """Drop the fewest exchanges that make the pair fit, or else all but the last. The system message stays."""
         starts = [index for index, turn in enumerate(example.prompt) if turn["role"] == "user"][1:]
         if not starts:
-            return ids
+            return example, text, ids
 
-        def from_turn(start: int) -> Tokens:
+        def from_turn(start: int) -> tuple[Conversation, str, Tokens]:
             system = [turn for turn in example.prompt[:start] if turn["role"] == "system"]
             shorter = example.rewritten(system + example.prompt[start:], example.answers)
             texts = self.renderer.render(shorter)
             prompt, *wholes = self.chat.encode([texts.prompt, *texts.wholes])
-            return self._split(shorter, texts, prompt, wholes)
+            return shorter, texts.prompt, self._split(shorter, texts, prompt, wholes)
 
-        first_fit = bisect_left(starts, True, hi=len(starts) - 1, key=lambda start: from_turn(start).longest <= limit)
+        first_fit = bisect_left(
+            starts, True, hi=len(starts) - 1, key=lambda start: from_turn(start)[2].longest <= limit
+        )
         return from_turn(starts[first_fit])
 
 

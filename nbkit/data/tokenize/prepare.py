@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Mapping
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -75,13 +76,15 @@ def prepare_data(config: Config, tokenizer_dir: Path, model_dir: Path, context: 
 
 
 def _as_the_model_sees(ids: Tokens, chat: "Chat") -> dict[str, list[Span]]:
-    prompt = chat.decode(ids.prompt)
-    spans = {}
-    for side, answer in ids.sides.items():
-        whole = chat.decode(ids.prompt + answer)  # decoded alone, an answer can lose its leading space
-        text = whole.removeprefix(prompt) if whole.startswith(prompt) else chat.decode(answer)
-        spans[side] = [Span(prompt, False), Span(text, True)]
-    return spans
+    def spans(whole: list[int]) -> list[Span]:
+        edges = pairwise((0, *chain(*ids.earlier), len(ids.prompt), len(whole)))
+        return [Span(stretch(whole, start, end), at % 2 == 1) for at, (start, end) in enumerate(edges)]
+
+    def stretch(whole: list[int], start: int, end: int) -> str:
+        before, text = chat.decode(whole[:start]), chat.decode(whole[:end])  # alone, it can lose its leading space
+        return text.removeprefix(before) if text.startswith(before) else chat.decode(whole[start:end])
+
+    return {side: spans(ids.prompt + answer) for side, answer in ids.sides.items()}
 
 
 def report_without_model(

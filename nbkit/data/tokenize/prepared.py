@@ -1,6 +1,7 @@
 """Reading prepared data: its splits, and their token counts without loading the tokens."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,8 +21,12 @@ def load_split(into: Path, name: Literal["train", "eval"]) -> Any:
 
 
 def examples_in(rows: Mapping[str, list[Any]]) -> list[Tokens]:
-    """From a slice of a split."""
-    return list(map(Example.of, *(rows[name] for name in (*_COLUMNS, "row"))))
+    """From a slice of a split. Only data for SFT has the column `earlier`, and that of older runs lacks it too."""
+    examples = map(Example.of, *(rows[name] for name in (*_COLUMNS, "row")))
+    if "earlier" not in rows:
+        return list(examples)
+    spans = (tuple(map(tuple, listed)) for listed in rows["earlier"])
+    return [replace(example, earlier=earlier) for example, earlier in zip(examples, spans, strict=True)]
 
 
 def part_lengths(split: Any) -> np.ndarray:

@@ -71,6 +71,24 @@ class Renderer:
                 self.row_log.flag("the chat template leaves out part of an answer, such as its reasoning.", example.row)
         return texts
 
+    def earlier_turns(self, example: Conversation, text: str) -> list[tuple[int, int]]:
+        """Where the prompt's `text` has an assistant turn just as the model would have generated it."""
+        spans = []
+        for at, turn in enumerate(example.prompt):
+            if turn["role"] != "assistant" or not any(said["role"] == "user" for said in example.prompt[:at]):
+                continue
+            opened, (whole,) = self.render(example.rewritten(example.prompt[:at], [[turn]]))
+            end = max(whole.rfind(stop) + len(stop) for stop in self.stops)
+            if end > len(opened) and whole.startswith(opened) and text.startswith(whole[:end]):
+                spans.append((len(opened), end))
+            else:
+                self.row_log.flag(
+                    "an earlier assistant turn is not scored, since the chat template writes it differently once "
+                    "another follows. To train on it, give it a row of its own that ends with it.",
+                    example.row,
+                )
+        return spans
+
     def _is_rendered(self, prompt: Turns) -> bool:
         if len(prompt) != 1:
             return False

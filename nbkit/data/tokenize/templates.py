@@ -1,6 +1,6 @@
 """Setting a tokenizer up so that every answer ends in a token that the model can learn and generation stops on.
 
-The vocabulary never grows, because embeddings are not trained. Only helper processes import this: it loads torch.
+No token is ever added to the tokenizer. Only helper processes import this: it loads torch.
 """
 
 import json
@@ -66,6 +66,7 @@ def load_chat(config: Config, tokenizer_dir: Path, model_dir: Path) -> Chat:
     listed = [number for number in _listed_stops(model_dir) if 0 <= number < len(tokenizer)]
     chat = Chat(tokenizer, listed, [])
     _set_special_tokens(chat, config)
+    _pad_within(chat, _model_setting(model_dir / "config.json", "vocab_size"))
     _set_template(chat, config, tokenizer_dir)
     _probe(chat)
     _make_answers_stop(chat, config)
@@ -79,11 +80,15 @@ def _special_ids(tokenizer: Any) -> set[int]:
     return {*tokenizer.added_tokens_decoder, *tokenizer.all_special_ids}
 
 
+def _model_setting(path: Path, name: str) -> Any:
+    settings = json.loads(path.read_bytes()) if path.is_file() else {}
+    return settings.get(name, (settings.get("text_config") or {}).get(name))
+
+
 def _listed_stops(model_dir: Path) -> list[int]:
     stops: list[int] = []
     for path in (model_dir / "generation_config.json", model_dir / "config.json"):
-        settings = json.loads(path.read_bytes()) if path.is_file() else {}
-        value = settings.get("eos_token_id", (settings.get("text_config") or {}).get("eos_token_id"))
+        value = _model_setting(path, "eos_token_id")
         stops += [] if value is None else value if isinstance(value, list) else [value]
     return stops
 
@@ -110,6 +115,16 @@ def _set_special_tokens(chat: Chat, config: Config) -> None:
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
         chat.warnings.append(f"The tokenizer has no padding token, so it pads with {tokenizer.eos_token}.")
+
+
+def _pad_within(chat: Chat, embeddings: int | None) -> None:
+    tokenizer = chat.tokenizer
+    if embeddings and tokenizer.pad_token_id >= embeddings and tokenizer.pad_token != tokenizer.eos_token:
+        chat.warnings.append(
+            f"The model has no embedding for the padding token {tokenizer.pad_token}, so it pads with "
+            f"{tokenizer.eos_token}."
+        )
+        tokenizer.pad_token = tokenizer.eos_token
 
 
 def _set_template(chat: Chat, config: Config, tokenizer_dir: Path) -> None:

@@ -27,6 +27,7 @@ from nbkit.system.files import cache_dir, read_json, staged, write_json
 _UNUSED_SECONDS = 30 * 24 * 3600
 _IDS = pyarrow.list_(pyarrow.int32())
 _SCHEMA = pyarrow.schema({"prompt_ids": _IDS, "chosen_ids": _IDS, "rejected_ids": _IDS, "row": pyarrow.int64()})
+_EARLIER = pyarrow.field("earlier", pyarrow.list_(_IDS))
 
 
 class Tokenized(NamedTuple):
@@ -44,14 +45,15 @@ def tokenized(reader: ExampleReader, chat: Chat, tokenizer_dir: Path, limit: int
             return _load(folder)
         _prune(folder.parent)
         with staged(folder) as draft:
-            _write(iter(reader), Encoder(chat, limit, cut, RowLog()), draft)
+            _write(iter(reader), Encoder(chat, limit, cut, reader.takes == "answers", RowLog()), draft)
         return _load(folder)
 
 
 def _key(reader: ExampleReader, chat: Chat, tokenizer_dir: Path, limit: int | None, cut: bool) -> str:
     """Hashing the pairs themselves notices an updated Hub set, and finds a bad row before any slow work."""
     dated = chat.render([{"role": "user", "content": "a"}]) if "strftime_now" in chat.tokenizer.chat_template else ""
-    settings = [limit, cut, chat.stop_ids, dated, transformers.__version__, tokenizers.__version__]
+    every_turn = reader.takes == "answers"
+    settings = [limit, cut, every_turn, chat.stop_ids, dated, transformers.__version__, tokenizers.__version__]
     digest = hashlib.sha256(json.dumps(settings).encode())
     for path in (*sorted(tokenizer_dir.iterdir()), *sorted(Path(__file__).parents[1].rglob("*.py"))):
         if path.is_file():
@@ -63,16 +65,17 @@ def _key(reader: ExampleReader, chat: Chat, tokenizer_dir: Path, limit: int | No
 
 def _write(examples: Iterator[Conversation], encoder: Encoder, folder: Path) -> None:
     lengths, keys = [], []
-    with pyarrow.ipc.new_stream(str(folder / "ids.arrow"), _SCHEMA) as writer:
+    schema = _SCHEMA.append(_EARLIER) if encoder.every_turn else _SCHEMA
+    with pyarrow.ipc.new_stream(str(folder / "ids.arrow"), schema) as writer:
         while batch := list(islice(examples, 256)):
             kept: list[Any] = []
             for example, whole, fitted in encoder.encode(batch):
                 lengths.append((example.row, *map(len, whole.columns)))
                 if fitted:
-                    kept.append((*fitted.columns, example.row))
+                    kept.append((*fitted.columns, example.row, fitted.earlier)[: len(schema)])
                     keys.append(hashlib.blake2b(json.dumps(example.prompt).encode(), digest_size=8).digest())
             if kept:
-                writer.write_batch(pyarrow.record_batch(list(map(list, zip(*kept, strict=True))), schema=_SCHEMA))
+                writer.write_batch(pyarrow.record_batch(list(map(list, zip(*kept, strict=True))), schema=schema))
     np.save(folder / "lengths.npy", np.array(lengths, dtype=np.int64))
     np.save(folder / "prompts.npy", np.frombuffer(b"".join(keys), dtype=np.uint64))
     write_json(folder / "row_log.json", {"bytes": (folder / "ids.arrow").stat().st_size, **asdict(encoder.row_log)})

@@ -1,6 +1,6 @@
 import datasets
 import pytest
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 from trl import DPOConfig, DPOTrainer
 
 from nbkit.errors import ConfigError, DataError
@@ -143,3 +143,15 @@ def test_unpaired_rows_leave_a_side_empty(prepare):
     kto, sft = prepare("mistral", rows, method="kto"), prepare("mistral", [row()], method="sft")
     assert [texts[1:] for texts in kto.texts + sft.texts] == [(" x</s>", ""), ("", " x</s>"), (" good</s>", "")]
     assert not kto.report.paired
+
+
+def test_tokens_beyond_the_embeddings_stay_in_the_data_but_do_not_pad(prepare, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(save_family(tmp_path, "chatml"))
+    size = len(tokenizer)
+    tokenizer.add_special_tokens({"pad_token": "<pad>"})
+    tokenizer.add_tokens(["<new>"])
+    tokenizer.save_pretrained(tmp_path)
+    LlamaConfig(vocab_size=size).save_pretrained(tmp_path)
+    result = prepare(tmp_path, [row(chosen="<new>")])
+    assert (result.train[0]["chosen_ids"][0], result.tokenizer.pad_token) == (size + 1, "<|im_end|>")
+    assert "no embedding for the padding token <pad>" in result.warnings
