@@ -55,6 +55,7 @@ class Config(pydantic.BaseModel):
         "Model", "A Hub id or a folder. An adapter's id or folder finds its base.", ..., "path", "tokens", min_length=1)
     adapter: str | None = _field(
         "Model", "An adapter or earlier run to continue. DPO's reference includes it.", None, "path", "tokens")
+    revision: str | None = _field("Model", "The Hub branch, tag or commit of the model.", None, "tokens")
     trust_remote_code: bool = _field(
         "Model", "Allow the model's repository to run its own Python code.", False, "free", "tokens")
     chat_template: str | None = _field(

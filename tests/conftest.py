@@ -1,10 +1,13 @@
 import os
+import subprocess
 
 import pytest
 
 from tests import tiny
+from tests.warm_start import warm_starts
 
 pytest_plugins = ["tests.trained_runs"]
+_POPEN = subprocess.Popen
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -17,6 +20,18 @@ def own_environment(tmp_path_factory):
         for name in ("KAGGLE_KERNEL_RUN_TYPE", "COLAB_RELEASE_TAG"):
             patch.delenv(name, raising=False)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm_launches():
+    with warm_starts():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def cold_launches(request, monkeypatch):
+    if request.node.get_closest_marker("cold"):
+        monkeypatch.setattr(subprocess, "Popen", _POPEN)
 
 
 def pytest_configure(config):
