@@ -5,7 +5,10 @@ import pytest
 
 import nbkit
 from nbkit.cli import main
+from nbkit.jobs import starting
+from nbkit.jobs.job import Job
 from scripts import config_reference
+from tests.ui.scripted import ScriptedRun
 
 
 def test_train_takes_a_file_and_flags_and_the_other_commands_take_its_folder(tiny_model, pairs_file, tmp_path, capsys):
@@ -24,12 +27,22 @@ def test_train_takes_a_file_and_flags_and_the_other_commands_take_its_folder(tin
     assert len(nbkit.Run(folder).metrics) == 2
 
 
+def test_stop_and_resume_act_on_an_unfinished_run(tmp_path, monkeypatch, capsys):
+    run, resumed = ScriptedRun(tmp_path / "run"), []
+    monkeypatch.setattr(Job, "wait", lambda job: run.end("stopped" if job.stopping else "finished"))
+    monkeypatch.setattr(starting, "relaunch", lambda folder: resumed.append(folder.config()) or Job(folder))
+    assert main(["stop", str(run.folder.path)]) == 0
+    assert capsys.readouterr().out == f"{run.folder.path}: stopped\n"
+    assert main(["resume", str(run.folder.path), "--save-steps", "7"]) == 0
+    assert [config.save_steps for config in resumed] == [7]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["train", "--data", "d"], "`model` is required"),
         (["train", "--model", "m", "--data", "d", "--epochs", "two"], "`epochs` should be a valid number"),
-        (["train", "--model", "m", "--data", "./missing.jsonl"], "missing.jsonl"),
+        (["train", "--model", "m", "--data", "./missing.jsonl"], "There is no file or folder ./missing.jsonl"),
         (["watch", "nowhere"], "is not a run folder"),
         (["data", "pairs.jsonl", "--max-length", "64"], "--max-length needs a tokenizer"),
     ],

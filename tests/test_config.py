@@ -75,6 +75,8 @@ def test_data_in_memory_compares_but_cannot_be_saved(tmp_path):
     table = pd.DataFrame({"prompt": ["a", "b"]})
     assert config(data=table) == config(data=table)
     assert config(data=[{"a": 1}]) == config(data=[{"a": 1}])
+    assert config(data=[{"a": 1}]) != config(data=[{"a": 2}])
+    assert config(data=table) != config(data=table.head(1))
     assert config() != config(data=table)
     with pytest.raises(ConfigError, match="held in memory"):
         config(data=table).save(tmp_path / "config.yaml")

@@ -99,7 +99,7 @@ def test_failures_say_what_to_do_without_the_token(hub, runs, monkeypatch):
         runs["dpo"].push_to_hub("a/b/c")
     hub.failure = OSError(f"403 for {TOKEN}")
     hub.failure.response = SimpleNamespace(status_code=403)
-    with pytest.raises(nbkit.RunError, match="write access") as raised:
+    with pytest.raises(nbkit.RunError, match=r"(?s)403 for \[hidden\].*write access") as raised:
         runs["dpo"].push_to_hub("me/a")
     assert TOKEN not in str(raised.value)
     monkeypatch.setattr("nbkit.export.upload.hub_token", lambda: None)

@@ -80,6 +80,9 @@ def test_the_held_out_result_is_kept_until_the_weights_change(copy_of, runs, mon
     run = copy_of("dpo")
     first = run.evaluate()
     assert saved_evaluation(RunFolder(run)).margin == first.margin
+    with monkeypatch.context() as patch:
+        patch.setattr("nbkit.inference.evaluation.Task", lambda *_, **__: pytest.fail("It was scored again."))
+        assert run.evaluate().margin == first.margin
     run.evaluate(tiny.pairs(2))
     assert len(saved_evaluation(RunFolder(run))) == 6
     shutil.copyfile(

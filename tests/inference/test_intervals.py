@@ -21,6 +21,13 @@ def test_a_mean_has_students_interval(count, t):
     assert found.high - found.value == pytest.approx(t * error, rel=1e-3)
 
 
+def test_a_change_has_bonett_and_prices_interval():
+    gained, lost = 7 / 32, 3 / 32  # 6 and 2 of 30 pairs, with one more of each
+    reach = 1.96 * math.sqrt((gained + lost - (gained - lost) ** 2) / 32)
+    found = share_change([1] * 6 + [-1] * 2 + [0] * 22, range(30))
+    assert found == pytest.approx((4 / 30, gained - lost - reach, gained - lost + reach), abs=1e-4)
+
+
 def test_one_prompt_bounds_nothing():
     assert mean([1.0, 2.0], "aa") == (1.5, -math.inf, math.inf)
 

@@ -167,7 +167,7 @@ def test_on_colabs_october_image_lora_trains_unquantised_and_in_4bit_online_and_
         trained = nbkit.Run(content / name)
         assert f"{engine} engine" in ranks.notes(trained)
         assert ("4bit weights" in ranks.notes(trained)) == (quantization == "4bit")
-        assert all(weight.any() for key, weight in ranks.weights(trained).items() if "lora_B" in key)
+        assert {bool(weight.any()) for key, weight in ranks.weights(trained).items() if "lora_B" in key} == {True}
         if network == "offline":
             assert trained.evaluations["eval_rewards/margins"].iloc[-1] > 0
     assert colab.own_packages().keys() == {"nbkit-tune", "trl", "bitsandbytes", "peft"}
@@ -182,6 +182,6 @@ def test_on_colabs_august_image_pyarrow_is_upgraded_under_the_kernel_without_a_r
     installed = colab.own_packages().keys()
     assert {"nbkit-tune", "trl", "bitsandbytes", "peft", "datasets", "pyarrow"} <= installed
     assert not {"torch", "ipywidgets", "ipykernel", "ipython", "numpy", "pandas", "transformers"} & installed
-    assert facts["pyarrow"].startswith("18.") and facts["pairs"] == 24 and "red tea?" in facts["answer"]
+    assert facts["pyarrow"].startswith("18.") and facts["pairs"] == 24 and "Tuned (" in facts["answer"]
     trained = nbkit.Run(content / "run")
     assert trained.status == "finished" and trained.evaluations["eval_rewards/margins"].iloc[-1] > 0

@@ -132,7 +132,7 @@ def test_no_token_is_copied(monkeypatch, capsys):
     assert write(trainer_args={"run_name": "0123456789abcdef"}) == 1
     errors = capsys.readouterr().err
     assert "b.jsonl holds your Hub or Kaggle token" in errors and "`trainer_args` holds a token" in errors
-    assert TOKEN not in errors and packed() == before
+    assert TOKEN not in errors and "0123456789abcdef" not in errors and packed() == before
 
 
 def test_text_stays_text_in_the_notebook_and_in_the_commands(capsys):
@@ -146,9 +146,9 @@ def test_text_stays_text_in_the_notebook_and_in_the_commands(capsys):
 
 
 def test_a_bundle_is_replaced_but_other_files_never_are(capsys):
-    files(".", **{"pairs.jsonl": "{}"})
-    assert write(data=".") == 0 and write(data=".") == 0
-    assert list(packed()) == ["data/pairs.jsonl"]
+    for content in ("first", "second"):
+        assert write(data=files(".", **{"pairs.jsonl": content})) == 0
+        assert packed() == {"data/pairs.jsonl": content}
     for name, path in (("mine", "notes.txt"), ("project", "dataset/a.csv"), ("book", "train.ipynb")):
         assert write("--folder", str(files(name, **{path: "keep"}))) == 1
         assert Path(name, path).read_text() == "keep" and "--folder" in capsys.readouterr().err

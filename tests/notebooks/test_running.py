@@ -70,7 +70,7 @@ def test_sft_then_dpo(execute, folder):
     output = execute(3, variables={"COLAB_RELEASE_TAG": "x"}, FOLDER=drive, MAX_NEW_TOKENS=4, **splits)
     dpo = nbkit.Run(drive / "dpo")
     assert dpo.status == "finished" and Path(dpo.config.adapter) == drive / "sft"
-    assert "job interview" in output and "accuracy" in output.lower()
+    assert "job interview" in output and "In brackets are 95% intervals" in output
     assert (drive / "merged" / "config.json").is_file()
 
 

@@ -27,7 +27,7 @@ def test_a_notebook_is_stored_clean(path):
         assert len(cells) == 3
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", NOTEBOOKS[1:], ids=lambda path: path.stem)
 def test_a_notebook_installs_as_the_quick_start_does(path):
     assert install_cell(path) == install_cell(NOTEBOOKS[0])
 

@@ -1,6 +1,7 @@
 """A sweep's grid, and its queue on two made-up cards with stand-ins for the runs' processes."""
 
 import subprocess
+import time
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -160,7 +161,8 @@ def test_if_every_run_fails_the_sweep_raises_and_the_next_call_tries_again(machi
 def test_the_time_budget_is_the_whole_sweeps(machine, capsys):
     machine.outcome = "stopped"
     runs = nbkit.sweep(**BASE, beta=[0.1, 0.2, 0.3], time_budget="1h")
-    assert (len(machine.started), len(machine.deadlines)) == (2, 1)
+    assert len(machine.started) == 2
+    assert list(machine.deadlines) == [pytest.approx(time.time() + 3600, abs=300)]
     assert runs[2].status == "stopped"
     assert "same call" in capsys.readouterr().out
 

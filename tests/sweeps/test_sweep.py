@@ -71,6 +71,7 @@ def test_an_interrupted_sweep_resumes_and_scores_no_reference_again(config, tmp_
     assert [runs[0].status, runs[2].status] == ["stopped", "stopped"]
     assert runs[2].metrics.empty
     known = scores()
+    assert any(known.values())
 
     runs = nbkit.sweep(config, beta=betas)
     assert [run.status for run in runs] == ["finished"] * 3

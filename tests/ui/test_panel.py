@@ -147,7 +147,8 @@ def test_the_data_report_appears_once_it_is_written(scripted, watch):
         "row 214 (760)",
         "130 at 256",
         "identical answers (rows 7, 19)",
-        "93%",
+        "Chosen is the longer in 93% of pairs",
+        "may learn to write at length",
     ):
         assert shown in text
     assert "<mark>Paris.&lt;|im_end|&gt;</mark>" in look().html

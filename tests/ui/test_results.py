@@ -86,7 +86,7 @@ def test_a_diverged_run_can_be_drawn(tmp_path):
     for loss in (1e308, math.inf, math.nan):
         run.train(loss=loss)
     (line,) = lines_in_charts(nbkit.compare(run)._repr_html_())[0]
-    assert not re.search("nan|inf", line)
+    assert re.fullmatch(r"M[\d., ]+(h0)?", line)
 
 
 def test_a_comparison_says_when_its_figures_do_not_rank_the_runs(tmp_path):
@@ -108,8 +108,10 @@ def test_a_comparison_gives_each_warning_once(tmp_path):
 
 
 def test_there_must_be_runs_to_compare(tmp_path):
-    for nothing in ([], tmp_path, tmp_path / "absent"):
-        with pytest.raises(nbkit.RunError, match="runs"):
+    with pytest.raises(nbkit.RunError, match="no runs to compare"):
+        nbkit.compare([])
+    for nothing in (tmp_path, tmp_path / "absent"):
+        with pytest.raises(nbkit.RunError, match="neither a training run nor a folder of runs"):
             nbkit.compare(nothing)
 
 
