@@ -3,9 +3,14 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from nbkit.redaction import redact
+
 
 class NbkitError(Exception):
     """The base of every error that nbkit raises on purpose."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redact(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class ConfigError(NbkitError):
@@ -13,7 +18,7 @@ class ConfigError(NbkitError):
 
     def __init__(self, message: str, fields: Mapping[str, str] | None = None) -> None:
         super().__init__(message)
-        self.fields = dict(fields or {})
+        self.fields = {name: redact(problem) for name, problem in (fields or {}).items()}
 
 
 class DataError(NbkitError):

@@ -25,6 +25,8 @@ def hub_failures(name: str) -> Iterator[None]:
         yield
     except hub_errors.GatedRepoError:
         raise RunError(f"{name} is gated. Accept its terms at https://huggingface.co/{name} and {token}.") from None
+    except hub_errors.RevisionNotFoundError:
+        raise RunError(f"{name} has no such branch, tag or commit on the Hub. Check `revision`.") from None
     except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
         raise RunError(
             f"{name} is neither a folder nor on the Hub. Check the spelling; if it is private, {token}."

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from nbkit.system.secrets import redact
+from nbkit.redaction import redact
 
 Verdict = Literal["ok", "warn", "skip", "FAIL"]
 Finding = tuple[Verdict, str]

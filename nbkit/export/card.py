@@ -17,10 +17,10 @@ from nbkit.inference.verdict import measure_rows, verdict
 from nbkit.jobs.job import Job
 from nbkit.methods import METHODS
 from nbkit.model.locating import ModelFiles
+from nbkit.redaction import redact
 from nbkit.store.effective_settings import effective_settings
 from nbkit.store.folder import RunFolder
 from nbkit.system.files import is_path
-from nbkit.system.secrets import redact
 from nbkit.version import VERSION
 
 _SAID_ELSEWHERE = ("model", "adapter", "data", "method", "chat_template", "trainer_args")

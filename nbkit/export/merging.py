@@ -102,7 +102,7 @@ def _unquantised_base(folder: RunFolder, base: str | None) -> Path:
         except RunError as error:
             raise RunError(f"{error} If the base is somewhere else now, name it with `base=`.") from None
     else:
-        files = locating.locate(folder.config().replace(model=base, adapter=None))
+        files = locating.locate(folder.config().replace(model=base, adapter=None, revision=None))
         if files.adapter:
             raise ConfigError(f"`base` names an adapter ({base}). Give a whole model.")
     if stored_quantization(read_json(files.model / "config.json")):

@@ -14,7 +14,7 @@ from nbkit.export.exporting import check_options, export, hide_local_base
 from nbkit.jobs.tasks import Wait
 from nbkit.store.folder import RunFolder
 from nbkit.system.files import cache_dir
-from nbkit.system.secrets import hub_token, redact
+from nbkit.system.secrets import hub_token
 
 _TOKEN_ADVICE = "Put a token with write access in HF_TOKEN (on Kaggle under Add-ons > Secrets, on Colab under the key)."
 # An earlier upload's files that would be loaded in place of the new ones, or beside them.
@@ -81,4 +81,4 @@ def _explained(repo: str) -> Iterator[None]:
         advice = (
             _TOKEN_ADVICE if refused else "Check that the internet is on (on Kaggle under Settings), and try again."
         )
-        raise RunError(redact(f"The upload to {repo} failed: {error}\n{advice}")) from None
+        raise RunError(f"The upload to {repo} failed: {error}\n{advice}") from None

@@ -38,10 +38,10 @@ def starting_files(folder: RunFolder, with_adapter: bool = True) -> ModelFiles:
     """The weights that the run started from, downloaded again at the same revision if this is another machine."""
     config, earlier = folder.config(), ModelFiles.load(folder.base_file)
     if earlier.adapter and not with_adapter:
-        base = locating.locate(config.replace(model=earlier.name, adapter=None), earlier)
+        base = locating.locate(config.replace(model=earlier.name, adapter=None, revision=None), earlier)
         return replace(locating.with_weights(base), identity=None)
     files = locating.with_weights(locating.locate(config, earlier))
-    if files.identity != earlier.identity:
+    if earlier.changes(files.folders):
         raise RunError(
             f"The weights of {config.model}{f' or {config.adapter}' if config.adapter else ''} have changed since the "
             f"run in {folder.path} was trained on them. Put the earlier ones back."

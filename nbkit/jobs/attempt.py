@@ -12,9 +12,9 @@ from pathlib import Path
 
 import psutil
 
+from nbkit.redaction import redact
 from nbkit.store.folder import RunFolder
 from nbkit.system import processes
-from nbkit.system.secrets import redact
 
 _LONGEST_WORD = 2**16
 

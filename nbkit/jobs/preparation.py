@@ -38,7 +38,7 @@ def prepare(folder: RunFolder, events: EventWriter, ranks: int) -> None:
 
     events.write(Phase("downloading" if files.revision else "loading"))
     files = locating.with_weights(files)
-    if earlier and earlier.identity != files.identity and checkpoints.saved(folder):
+    if earlier and checkpoints.saved(folder) and earlier.changes(files.folders):
         raise ConfigError(
             f"The weights of `model` or `adapter` have changed since the run in {folder.path} began. "
             "Put the earlier ones back, or train into a new `output_dir`."

@@ -12,9 +12,9 @@ from nbkit.jobs import calls
 from nbkit.jobs.spawning import worker_environment
 from nbkit.planning.machines import Hardware, described
 from nbkit.planning.plan import Plan
+from nbkit.redaction import redact
 from nbkit.system.gpus import Gpu, read_gpus
 from nbkit.system.host import Host
-from nbkit.system.secrets import redact
 
 
 class Preview:

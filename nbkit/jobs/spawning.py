@@ -10,10 +10,11 @@ from collections.abc import Sequence
 
 from nbkit.errors import ConfigError, RunError
 from nbkit.jobs.job import Job
+from nbkit.redaction import redact
 from nbkit.store.folder import RunFolder
 from nbkit.system.files import cache_dir, read_json, write_json
 from nbkit.system.gpus import Gpu, read_gpus
-from nbkit.system.secrets import hub_token, redact
+from nbkit.system.secrets import hub_token
 
 # What an Accelerator, a Trainer or an earlier launcher may have left in the kernel's environment.
 _STALE_PREFIXES = ("ACCELERATE_", "FSDP_", "TORCHELASTIC_", "MASTER_")

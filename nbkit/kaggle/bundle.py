@@ -14,8 +14,8 @@ from nbkit.kaggle import notebook, payload, wheel
 from nbkit.kaggle.mounts import ARCHIVE, INPUTS
 from nbkit.kaggle.notebook_run import default_folder
 from nbkit.kaggle.offline import PYTHON, download_missing
+from nbkit.redaction import redact
 from nbkit.system.files import staged, write_json
-from nbkit.system.secrets import redact
 
 _OWNER = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
 _SLUG = r"[a-z0-9]+(?:-[a-z0-9]+)*"

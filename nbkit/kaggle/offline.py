@@ -13,7 +13,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from nbkit.errors import NbkitError
-from nbkit.system.secrets import redact
+from nbkit.redaction import redact
 
 PYTHON = "3.13"
 

@@ -55,25 +55,28 @@ def _with_template_text(config: Config) -> Config:
 def _weights(config: Config, mount: str, offline: bool) -> tuple[Config, Members]:
     folders: dict[str, Path] = {}
     waiting = {"model": config.model, "adapter": config.adapter}
+    revisions = {"model": config.revision}
     for role in ("model", "adapter"):
-        folder = _folder_to_send(waiting[role], role, offline)
+        folder = _folder_to_send(waiting[role], role, offline, revisions.get(role))
         if role == "model" and folder and locating.is_adapter(folder) and not config.adapter:
             # The adapter's record of its base is a path on this machine, so both are named outright.
             base = json.loads((folder / "adapter_config.json").read_bytes()).get("base_model_name_or_path")
             if not base:
                 raise ConfigError(f"{folder} does not name its base. Give the base as `model` and it as `adapter`.")
-            waiting["adapter"], config = config.model, config.replace(model=base)
+            waiting["adapter"], config = config.model, config.replace(model=base, revision=None)
+            revisions["adapter"] = revisions["model"]
             folder = _folder_to_send(base, role, offline)
         if folder:
             folders[role] = folder
     members = {f"{role}/{path.name}": path for role, folder in folders.items() for path in _model_files(folder)}
+    config = config.replace(revision=None) if "model" in folders else config
     return config.replace(**{role: f"{mount}/{role}" for role in folders}), members
 
 
-def _folder_to_send(name: str | None, role: str, offline: bool) -> Path | None:
+def _folder_to_send(name: str | None, role: str, offline: bool, revision: str | None = None) -> Path | None:
     if not name or is_attached(name):
         return None
-    return locating.whole_folder(name, f"`{role}`") if offline or is_local(name) or is_path(name) else None
+    return locating.whole_folder(name, f"`{role}`", revision) if offline or is_local(name) or is_path(name) else None
 
 
 def _model_files(folder: Path) -> list[Path]:

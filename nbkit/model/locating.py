@@ -1,23 +1,24 @@
 """Finding a model's files, in a folder or on the Hub. The small ones come first, so a run is checked before its weights
 are downloaded."""
 
-import hashlib
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 
 from nbkit.config import Config
-from nbkit.errors import ConfigError, RunError
+from nbkit.errors import ConfigError, RunError, field_error
 from nbkit.hub import hub_failures
+from nbkit.model.identity import WEIGHTS, Folders, changed_files, sampled_digest, weight_digests, weight_files
+from nbkit.system.digests import value_digest
 from nbkit.system.files import is_local, is_path, read_json, read_record, write_json
+from nbkit.system.inventories import INVENTORY
+from nbkit.system.links import refuse_links
 from nbkit.system.secrets import hub_token
 
 SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.txt", "*.tiktoken", "*.py"]
 _OTHER_FORMATS = ["onnx/*", "original/*", "runs/*", "checkpoint-*", "consolidated*"]
-_WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")  # the first kind that exists is the one used
-_SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
 @dataclass(frozen=True)
@@ -27,14 +28,27 @@ class ModelFiles:
     adapter: Path | None = None
     revision: str | None = None  # the Hub commit; None for a local folder
     identity: str | None = None  # a digest of the weights, once they are here
+    digests: dict[str, str] = field(default_factory=dict)  # of each file behind it; release 0.1 only sampled them
+    adapter_revision: str | None = None
 
     @property
     def tokenizer(self) -> Path:
         """An adapter's own tokenizer carries the template that it was trained with."""
         return self.adapter if self.adapter and (self.adapter / "tokenizer_config.json").is_file() else self.model
 
+    @property
+    def folders(self) -> Folders:
+        return {"model": self.model, "adapter": self.adapter} if self.adapter else {"model": self.model}
+
+    def changes(self, folders: Folders) -> list[str]:
+        """The files in which `folders` differ from these weights. They may be the model's or the adapter's alone."""
+        if self.digests:
+            return changed_files(self.digests, weight_digests(folders), folders)
+        comparable = folders.keys() >= self.folders.keys()  # one sample covers both
+        return list(folders) if comparable and sampled_digest(folders.values()) != self.identity else []
+
     def save(self, path: Path) -> None:
-        write_json(path, {name: value and str(value) for name, value in asdict(self).items()})
+        write_json(path, asdict(self) | {role: str(folder) for role, folder in self.folders.items()})
 
     @classmethod
     def load(cls, path: Path) -> "ModelFiles":
@@ -42,25 +56,37 @@ class ModelFiles:
 
 
 def locate(config: Config, earlier: ModelFiles | None = None) -> ModelFiles:
-    """The model's config and tokenizer, and the whole adapter. A resumed run keeps the `earlier` Hub revision."""
+    """The model's config and tokenizer, and the whole adapter. A resumed run keeps the `earlier` Hub revisions."""
     name, adapter_name = config.model, config.adapter
-    revision = earlier.revision if earlier else None
-    model = _folder(name, "`model`", revision if earlier and earlier.name == name else None)
+    if config.revision and (is_local(name) or is_path(name)):
+        raise field_error("revision", f"selects a version on the Hub, but {name} is a local folder. Remove it.")
+    base_revision, adapter_revision = (earlier.revision, earlier.adapter_revision) if earlier else (None, None)
+    kept = base_revision if earlier and earlier.name == name else None if adapter_name else adapter_revision
+    model = _folder(name, "`model`", kept or config.revision)
     if is_adapter(model):
         if adapter_name or not config.lora_r:
             raise ConfigError(f"`model` names an adapter ({name}). Give its base as `model`, or merge it first.")
-        adapter_name, name = name, read_json(model / "adapter_config.json").get("base_model_name_or_path")
+        adapter_name, adapter_revision, name = name, model.name, _base_of(model)
         if not name:
             raise ConfigError(f"{adapter_name} does not name its base. Give the base as `model` and it as `adapter`.")
-        model = _folder(name, "the adapter's base model", revision)
+        model = _folder(name, "the adapter's base model", base_revision)
     if not (model / "config.json").is_file():
         raise ConfigError(
             f"{name} has no config.json. `model` takes a transformers model; GGUF files cannot be trained."
         )
-    adapter = _adapter(adapter_name) if adapter_name else None
-    if is_local(name):
-        return ModelFiles(str(model), model, adapter)
-    return ModelFiles(name, model, adapter, revision=model.name)
+    files = ModelFiles(str(model), model) if is_local(name) else ModelFiles(name, model, revision=model.name)
+    if not adapter_name:
+        return files
+    adapter = _adapter(adapter_name, adapter_revision)
+    return replace(files, adapter=adapter, adapter_revision=None if is_local(adapter_name) else adapter.name)
+
+
+def local_folders(config: Config) -> dict[str, Path]:
+    """As `ModelFiles.folders`, for those that are on this machine. The Hub is not asked."""
+    names = {"model": config.model, "adapter": config.adapter}
+    if is_local(config.model) and is_adapter(folder := _folder(config.model, "`model`")):
+        names = {"model": _base_of(folder), "adapter": config.model}
+    return {role: _folder(name, f"`{role}`") for role, name in names.items() if name and is_local(name)}
 
 
 def with_weights(files: ModelFiles) -> ModelFiles:
@@ -69,28 +95,43 @@ def with_weights(files: ModelFiles) -> ModelFiles:
         _download_weights(files.name, files.revision)
     if not weight_files(files.model):
         raise ConfigError(f"{files.name} has no safetensors or PyTorch weights. Name a model that has.")
-    folders = [files.model, files.adapter] if files.adapter else [files.model]
-    return ModelFiles(files.name, files.model, files.adapter, files.revision, _identity(folders))
+    digests = weight_digests(files.folders)
+    return replace(files, identity=value_digest(digests), digests=digests)
 
 
-def whole_folder(name: str, role: str) -> Path:
+def whole_folder(name: str, role: str, revision: str | None = None) -> Path:
     """The folder of a model or an adapter, with its weights downloaded."""
-    folder = _folder(name, role)
+    folder = _folder(name, role, revision)
     if not is_local(name):
         _download_weights(name, folder.name)
     return folder
 
 
-def weight_files(folder: Path) -> list[Path]:
-    return next((found for pattern in _WEIGHTS if (found := sorted(folder.glob(pattern)))), [])
+def run_holding(path: Path) -> Path | None:
+    """The run folder that `path` is, or whose result or checkpoint it is."""
+    return next((place for place in (path, *path.parents[:2]) if (place / "run.json").is_file()), None)
+
+
+def result_in(run: Path) -> Path:
+    """A folder of the user's may have the usual name, so one with an inventory counts first."""
+    places = [run / name for name in ("nbkit-adapter", "nbkit-model", "adapter", "model")]
+    written = [place for place in places if (place / INVENTORY).is_file()]
+    return next((place for place in (*written, *places) if place.is_dir()), run / "adapter")
 
 
 def is_adapter(folder: Path) -> bool:
     return (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file()
 
 
-def _adapter(name: str) -> Path:
-    folder = whole_folder(name, "`adapter`")
+def _base_of(adapter: Path) -> Any:
+    try:
+        return read_json(adapter / "adapter_config.json").get("base_model_name_or_path")
+    except (ValueError, AttributeError):
+        raise ConfigError(f"{adapter / 'adapter_config.json'} is damaged. Restore it from a copy.") from None
+
+
+def _adapter(name: str, revision: str | None) -> Path:
+    folder = whole_folder(name, "`adapter`", revision)
     if not (folder / "adapter_config.json").is_file() or not weight_files(folder):
         raise ConfigError(f"{name} is not a PEFT adapter. `adapter` takes one, or a run that has saved one.")
     return folder
@@ -98,8 +139,11 @@ def _adapter(name: str) -> Path:
 
 def _folder(name: str, role: str, revision: str | None = None) -> Path:
     path = Path(name).expanduser().resolve()
-    if (path / "run.json").is_file():  # a run folder stands for its result
-        return path / "model" if (path / "model").is_dir() else path / "adapter"
+    run = run_holding(path)
+    if run == path:  # a run folder stands for its result
+        path = result_in(run)
+    if run and (path == result_in(run) or path.parent.name == "checkpoints"):
+        refuse_links([path], run)
     if path.exists():
         return path
     if is_path(name):
@@ -108,7 +152,7 @@ def _folder(name: str, role: str, revision: str | None = None) -> Path:
 
 
 def _download_weights(name: str, revision: str) -> None:
-    for pattern in _WEIGHTS:
+    for pattern in WEIGHTS:
         if weight_files(_download(name, [pattern], revision)):
             return
 
@@ -117,18 +161,3 @@ def _download(name: str, patterns: list[str], revision: str | None) -> Path:
     with hub_failures(name):
         options: dict[str, Any] = {"revision": revision, "allow_patterns": patterns, "ignore_patterns": _OTHER_FORMATS}
         return Path(huggingface_hub.snapshot_download(name, token=hub_token(), **options))
-
-
-def _identity(folders: list[Path]) -> str:
-    """Samples each weight file instead of reading gigabytes: any training changes nearly every byte."""
-    digest = hashlib.sha256()
-    for folder in folders:
-        for path in (folder / "config.json", folder / "adapter_config.json"):
-            digest.update(path.read_bytes() if path.is_file() else b"")
-        for path in weight_files(folder):
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
-                    file.seek(offset)
-                    digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()

@@ -10,11 +10,12 @@ from typing import Any
 
 import pydantic
 
+from nbkit.redaction import redact
 from nbkit.store.events import Event, Note
 from nbkit.store.folder import RunFolder
-from nbkit.system.secrets import redact
 
 _KINDS = {record.kind: record for record in Event.__subclasses__()}
+_PROSE = ("text", "message", "traceback")
 _parser = functools.cache(lambda kind: pydantic.TypeAdapter(_KINDS[kind]))
 
 
@@ -30,7 +31,7 @@ class EventWriter:
     def write(self, event: Event) -> None:
         rank = self.rank if event.rank is None else event.rank
         stamped = replace(event, time=time.time(), attempt=self.attempt, rank=rank)
-        self._append(redact(json.dumps({"kind": event.kind, **asdict(stamped)})) + "\n")
+        self._append(json.dumps({"kind": event.kind, **asdict(stamped, dict_factory=_without_secrets)}) + "\n")
 
     def note(self, text: str, level: str = "info") -> None:
         """Tell the user something; `level` is "info" or "warning"."""
@@ -39,6 +40,11 @@ class EventWriter:
     def _append(self, text: str) -> None:
         with self._path.open("ab", buffering=0) as file:
             file.write(text.encode())
+
+
+def _without_secrets(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Only what people read is changed. A secret's value may also occur in a path, a number or a status."""
+    return {name: redact(value) if name in _PROSE else value for name, value in fields}
 
 
 class Tail:
@@ -51,11 +57,12 @@ class Tail:
         """The added lines as JSON, without those that a kill or a full disk cut short."""
         added, records = b"", []
         with contextlib.suppress(FileNotFoundError), self.path.open("rb") as file:
+            self.offset *= file.seek(0, 2) >= self.offset  # a file that has shrunk is another one
             file.seek(self.offset)
             added = file.read()
         self.offset += added.rfind(b"\n") + 1
         for line in added.split(b"\n")[:-1]:
-            with contextlib.suppress(ValueError):
+            with contextlib.suppress(ValueError, RecursionError):
                 records.append(json.loads(line))
         return records
 

@@ -4,12 +4,14 @@ import contextlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 import pydantic
+
+from nbkit.system.links import entries_under
 
 T = TypeVar("T")
 DRIVES = ("/content/drive", "/content/gdrive")  # where Colab mounts Google Drive
@@ -18,6 +20,7 @@ DRIVES = ("/content/drive", "/content/gdrive")  # where Colab mounts Google Driv
 def write_text(path: Path, text: str | Iterable[str]) -> None:
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
+        draft.unlink(missing_ok=True)  # it could be a link
         # A lone surrogate has no UTF-8 form, and its backslash form is valid JSON.
         with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
             file.writelines([text] if isinstance(text, str) else text)
@@ -45,20 +48,33 @@ def read_record(path: Path, kind: type[T], version: int | None = None) -> T:
 
 
 @contextmanager
-def staged(folder: Path) -> Iterator[Path]:
-    """Yield an empty folder that takes the place of `folder` once the block has ended without an error."""
-    draft, old = (folder.with_name(f".{folder.name}.{suffix}") for suffix in ("draft", "old"))
-    for leftover in (draft, old):
-        remove_folder(leftover)
+def staged(folder: Path, retire: Callable[[Path], None] | None = None) -> Iterator[Path]:
+    """Yield an empty folder that takes the place of `folder` once the block has ended without an error.
+
+    `retire` disposes of the old one. By default it is deleted whole, which suits a cache alone.
+    """
+    finish_staging(folder, retire)
+    draft, old = _stages(folder)
     draft.mkdir(parents=True)
     try:
         yield draft
-        if folder.exists():
+        if os.path.lexists(folder):
             folder.rename(old)
         draft.rename(folder)
     finally:
-        remove_folder(draft)
-    remove_folder(old)
+        finish_staging(folder, retire)
+
+
+def finish_staging(folder: Path, retire: Callable[[Path], None] | None = None) -> None:
+    """Leave the old folder or the new one, however far `staged` got."""
+    draft, old = _stages(folder)
+    if os.path.lexists(old):
+        (retire or remove_folder)(old) if os.path.lexists(folder) else old.rename(folder)
+    remove_folder(draft)
+
+
+def _stages(folder: Path) -> tuple[Path, Path]:
+    return folder.with_name(f".{folder.name}.draft"), folder.with_name(f".{folder.name}.old")
 
 
 def copy_files(files: Iterable[Path], into: Path) -> None:
@@ -75,13 +91,19 @@ def on_drive(path: Path) -> bool:
     return any(path.resolve().is_relative_to(drive) for drive in DRIVES)
 
 
+def remove_file(file: Path) -> None:
+    """On Drive it is emptied first, since it still counts in the bin."""
+    if not file.is_symlink() and on_drive(file):
+        with contextlib.suppress(OSError):
+            os.truncate(file, 0)
+    file.unlink(missing_ok=True)
+
+
 def remove_folder(folder: Path) -> None:
-    """Delete `folder`, if it is there. Files on Drive are emptied first, since they still count in its bin."""
-    if on_drive(folder) and not folder.is_symlink():
-        for path in (Path(parent, name) for parent, _, names in os.walk(folder) for name in names):
-            with contextlib.suppress(OSError):
-                if not path.is_symlink():
-                    os.truncate(path, 0)
+    """Delete `folder` whole, if it is there. Of a link, only the link goes."""
+    with contextlib.suppress(OSError):
+        for file in entries_under(folder):
+            remove_file(file)
     shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -1,16 +1,21 @@
 """Finding models. The Hub's refusals come from a server of our own, on loopback."""
 
+import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
 from nbkit import Config, ConfigError, RunError
 from nbkit.model import locating
+from nbkit.model.identity import sampled_digest
+from nbkit.system import digests
 
 
 class RefusingHub(BaseHTTPRequestHandler):
@@ -78,3 +83,69 @@ def test_an_adapter_finds_its_base_and_brings_its_tokenizer(tiny_model, tmp_path
     assert (files.model, files.adapter, files.tokenizer) == (tiny_model, tmp_path, tiny_model)
     (tmp_path / "tokenizer_config.json").touch()
     assert files.tokenizer == tmp_path
+
+
+def identity_of(folder):
+    return locating.with_weights(locating.locate(Config(model=folder, data="d"))).identity
+
+
+def test_any_change_to_the_weights_alters_the_identity_and_a_copy_does_not(tiny_model, tmp_path):
+    copy = shutil.copytree(tiny_model, tmp_path / "copy")
+    (weights := copy / "model.safetensors").write_bytes(bytes(2**22))
+    before, sampled = identity_of(copy), sampled_digest([copy])
+    assert identity_of(shutil.copytree(copy, tmp_path / "same")) == before
+    (copy / "notes.txt").write_text("mine")
+    assert identity_of(copy) == before
+    edit_in_place(weights, 5000)
+    assert sampled_digest([copy]) == sampled
+    assert identity_of(copy) != before
+
+
+def edit_in_place(file, offset):
+    """With the same size and modification time."""
+    times = file.stat()
+    time.sleep(0.02)  # file times move in ticks
+    with file.open("r+b") as opened:
+        opened.seek(offset)
+        opened.write(b"x")
+    os.utime(file, ns=(times.st_atime_ns, times.st_mtime_ns))
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    seen, read = [], digests._read
+    monkeypatch.setattr(digests, "_read", lambda path: seen.append(path) or read(path))
+    return seen
+
+
+def test_a_large_file_is_read_once_until_it_changes(reads, tmp_path, monkeypatch):
+    monkeypatch.setattr(digests, "_CLOCK_TICK", -1)
+    (file := tmp_path / "weights").write_bytes(bytes(2**21))
+    assert digests.file_digest(file) == digests.file_digest(file) == hashlib.sha256(bytes(2**21)).hexdigest()
+    assert len(reads) == 1
+    edit_in_place(file, 7)
+    assert digests.file_digest(file) == hashlib.sha256(file.read_bytes()).hexdigest()
+
+
+def test_a_download_is_not_read_at_all_unless_it_changes(reads, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    (blob := tmp_path / hashlib.sha256(bytes(2**21)).hexdigest()).write_bytes(bytes(2**21))
+    (link := tmp_path / "model.safetensors").symlink_to(blob)
+    assert (digests.file_digest(link), reads) == (blob.name, [])
+    edit_in_place(blob, 7)
+    assert digests.file_digest(link) == hashlib.sha256(blob.read_bytes()).hexdigest()
+
+
+def test_revision_selects_what_is_fetched_and_a_resumed_run_keeps_its_commit(tiny_model, tmp_path, monkeypatch):
+    asked = []
+
+    def download(name, revision, **_):
+        asked.append(revision)
+        return shutil.copytree(tiny_model, tmp_path / "c0ffee", dirs_exist_ok=True)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    config = Config(model="owner/model", data="d", revision="v2")
+    locating.locate(config, locating.with_weights(locating.locate(config)))
+    assert asked == ["v2", "c0ffee", "c0ffee"]
+    with pytest.raises(ConfigError, match=r"`revision` selects a version on the Hub, but .* is a local folder"):
+        locating.locate(config.replace(model=tiny_model))

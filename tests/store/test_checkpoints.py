@@ -54,7 +54,7 @@ def test_a_damaged_one_is_skipped_with_a_message(folder, damage):
 
 def test_a_full_disk_is_found_first_and_never_costs_the_last_checkpoint(folder, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=2**20))
-    with pytest.raises(RunError, match=r"saving takes 2\.0 GiB and 1 MiB is free"):
+    with pytest.raises(RunError, match=r"saving takes 2\.0 GiB and 1\.0 MiB is free"):
         checkpoints.make_room(folder, 2**31)
     assert steps(folder) == [11]
 

@@ -3,7 +3,7 @@
 import os
 
 from nbkit.config import Config, default_of
-from nbkit.system.secrets import redact
+from nbkit.redaction import redact
 
 
 def as_code(config: Config) -> str:

@@ -7,7 +7,8 @@ import ipywidgets
 
 from nbkit.config import Config, default_of
 from nbkit.methods import METHODS
-from nbkit.system.secrets import plain, redact
+from nbkit.redaction import redact
+from nbkit.system.secrets import plain
 from nbkit.ui.draw.markup import muted, prose
 from nbkit.ui.form import values
 from nbkit.ui.widgets import Widget, WidgetSet, mark, show
