@@ -30,6 +30,7 @@ class Progress:
     def __init__(self, folder: RunFolder) -> None:
         self._reader = EventReader(folder)
         self.attempt = 0
+        self.last_attempt = 0  # in any process's events, should the supervisor's be damaged
         self.started: float | None = None  # when the latest supervisor began
         self.supervisor: ProcessId | None = None
         self.home: str | None = None  # where the folder was then
@@ -42,6 +43,7 @@ class Progress:
         self.steps: list[Row] = []
         self.rewinds = 0  # how often `steps` was cut back to a checkpoint, for readers that cache
         self.evaluations: list[Row] = []
+        self._evaluated: dict[float, int] = {}  # each step's place among them
         self.checkpoint: int | None = None  # the step of the last one saved
         self.notes: list[Note] = []
 
@@ -66,13 +68,14 @@ class Progress:
 
     def _per_second(self, name: str) -> float | None:
         recent = self.steps[-_PACE_WINDOW:]
-        if len(recent) < 2 or name not in recent[0] or name not in recent[-1]:
+        if len(recent) < 2 or not {name, "elapsed"} <= recent[0].keys() & recent[-1].keys():
             return None
         seconds = recent[-1]["elapsed"] - recent[0]["elapsed"]
         return (recent[-1][name] - recent[0][name]) / seconds if seconds > 0 else None
 
     def _take(self, event: Event) -> None:
         rank = None if event.rank is None else self.ranks.get(event.rank)
+        self.last_attempt = max(self.last_attempt, event.attempt)
         match event:
             case events.Start():
                 self.started, self.home, self.deadline = event.time, event.home, event.deadline
@@ -95,10 +98,11 @@ class Progress:
             case events.Begin():
                 self.total_steps = event.total_steps
                 self._rewind(event.step)
-            case events.Step():
-                self.steps.append(event.metrics)
-            case events.Evaluated(metrics=row):
-                self.evaluations = [*(old for old in self.evaluations if old["step"] != row["step"]), row]
+            case events.Step(metrics={"step": _} as row):
+                self.steps.append(row)
+            case events.Evaluated(metrics={"step": step} as row):
+                place = self._evaluated.setdefault(step, len(self.evaluations))
+                self.evaluations[place : place + 1] = [row]
             case events.Saved():
                 self.checkpoint = event.step
             case Note():
@@ -110,3 +114,4 @@ class Progress:
             self.steps = [row for row in self.steps if row["step"] <= step]
             self.rewinds += 1
         self.evaluations = [row for row in self.evaluations if row["step"] <= step]
+        self._evaluated = {row["step"]: place for place, row in enumerate(self.evaluations)}
