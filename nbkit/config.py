@@ -15,9 +15,9 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 from nbkit.errors import ConfigError, fields_error
 from nbkit.formatting import parse_duration
 from nbkit.methods import METHODS, Method, applies, methods_using
+from nbkit.redaction import HUB_TOKEN
 from nbkit.system.files import write_text
-from nbkit.system.secrets import HUB_TOKEN
-from nbkit.yaml_text import read_yaml
+from nbkit.yaml_text import read_yaml, write_yaml
 
 FORMAT_VERSION = 1
 
@@ -173,7 +173,7 @@ class Config(pydantic.BaseModel):
                 "`data` is held in memory, so this config cannot be saved. Write the data to a file and name that, "
                 "or save `run.config`, which names the run's own copy."
             )
-        text = yaml.safe_dump({"version": FORMAT_VERSION, **dict(self)}, sort_keys=False, allow_unicode=True)
+        text = write_yaml({"version": FORMAT_VERSION, **dict(self)})
         try:
             Path(path).parent.mkdir(parents=True, exist_ok=True)
             write_text(Path(path), text)

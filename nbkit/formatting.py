@@ -61,6 +61,9 @@ def parse_duration(value: float | str) -> float:
         seconds = float(value)
     except ValueError:
         text = str(value).strip().lower()
+        if clock := re.fullmatch(r"(\d+):(\d+)(?::(\d+))?", text):
+            meant = " ".join(part + unit for part, unit in zip(clock.groups(), "hms", strict=True) if part)
+            raise ValueError(f'is {text}, which could be hours or minutes. Write the units, as in "{meant}"') from None
         parts = re.findall(_PART + r"(?![a-z])", text) if re.fullmatch(f"(?:{_PART})+", text) else []
         seconds = sum(float(number) * _SECONDS[unit[0]] for number, unit in parts)
     if not 0 < seconds < float("inf"):

@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 import yaml
 
 from nbkit.config import Config, default_of, takes_mapping
-from nbkit.yaml_text import read_yaml
+from nbkit.yaml_text import read_yaml, write_yaml
 
 Shape = Literal["flag", "choice", "mapping", "paragraph", "line"]
 
@@ -30,7 +30,7 @@ def to_text(value: Any) -> str:
     if value is None or value == {}:
         return ""
     if isinstance(value, dict):
-        return yaml.safe_dump(value, sort_keys=False, allow_unicode=True).rstrip("\n")
+        return write_yaml(value).rstrip("\n")
     if isinstance(value, list):
         return ", ".join(value)
     return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
