@@ -18,11 +18,12 @@ from nbkit.errors import DataError
 _SAMPLE_BYTES = 1 << 14
 # The encodings to try, and how much disorder each is forgiven: a few accents are no evidence against Western European.
 _ENCODINGS = {
-    "utf_8": 2.0, "utf_16": 2.0, "utf_32": 2.0, "utf_16_le": 0.1, "utf_16_be": 0.1, "cp1252": 0.15,
+    "utf_8": 2.5, "utf_16": 2.0, "utf_32": 2.0, "utf_16_le": 0.1, "utf_16_be": 0.1, "cp1252": 0.15,
     "cp1250": 0, "cp1251": 0, "cp1253": 0, "cp1255": 0, "cp1256": 0, "cp874": 0, "cp932": 0, "gb18030": 0, "cp949": 0,
     "cp950": 0,
 }  # fmt: skip
 _MOST_DISORDER = 0.1  # beyond it, the file is damaged UTF-8
+_WHOLE = re.compile(rb"(?s)(.{4})*(?<=[\0-/])")  # in all these encodings, a character ends there
 
 
 def open_bytes(path: Path) -> Any:
@@ -73,5 +74,6 @@ def _sample(path: Path) -> bytes:
         head = file.read(_SAMPLE_BYTES)
         blocks = chain([head], iter(lambda: file.read(_SAMPLE_BYTES), b""))
         block = next((block for block in blocks if not block.isascii()), head)
-    whole = re.match(rb"(?s)(.{4})*(?<=[\0-/])", block)  # in all these encodings, a character ends there
-    return whole[0] if whole and len(block) == _SAMPLE_BYTES else block
+        block += b"" if _WHOLE.match(block) else file.read(1 << 20)  # a long stretch without spaces
+        whole = _WHOLE.match(block)
+        return whole[0] if whole and file.read(1) else block

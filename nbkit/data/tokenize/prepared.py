@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import pyarrow.compute as pc
 
 from nbkit.data.example import Example, Tokens
 
@@ -31,6 +30,8 @@ def examples_in(rows: Mapping[str, list[Any]]) -> list[Tokens]:
 
 def part_lengths(split: Any) -> np.ndarray:
     """Three rows (prompt, chosen, rejected) with a column for each pair."""
+    import pyarrow.compute as pc
+
     return np.array([pc.list_value_length(split.data[name]).to_numpy() for name in _COLUMNS])
 
 

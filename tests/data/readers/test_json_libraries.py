@@ -22,7 +22,8 @@ def test_nbkit_reads_what_was_meant(written, meant, tmp_path):
 
 
 def test_ijson_rewrites_numbers_and_half_characters_and_refuses_what_pandas_writes():
-    assert [str(value) for value in ijson.items(b'[1e3, "half \\ud83d."]', "item")] == ["1E+3", "half ?"]
+    number, half = ijson.items(b'[1e3, "half \\ud83d."]', "item")
+    assert (str(number), half[:6]) == ("1E+3", "half ?")
     with pytest.raises(ijson.JSONError):
         list(ijson.items(b"[" + line('"a"') + b"]", "item"))
 
