@@ -12,15 +12,32 @@ from uuid import UUID
 
 MAX_ROW_CHARACTERS = 16_000_000  # about four million tokens
 MAX_DEPTH = 32  # content blocks, the deepest layout, need 6
+MAX_COLUMNS = 10_000
 
 TOO_LARGE = f"is over the limit of {MAX_ROW_CHARACTERS:,} characters a row. Shorten or remove it."
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep, which is the limit. Flatten or remove it."
+TOO_WIDE = f"has more than {MAX_COLUMNS:,} columns, which is the limit. Keep those that hold the pairs."
 
 Cells = dict[str, Any]
 
 
 class BadValue(Exception):
     """A row or cell is malformed. The message follows its name, which whoever catches this knows."""
+
+
+class Number(str):
+    """A number in JSON, kept as it was written, since 1.50 may be an answer."""
+
+    __slots__ = ()
+
+
+def with_numbers(value: Any) -> Any:
+    """For where JSON's types matter, as in a tool's arguments."""
+    if isinstance(value, dict):
+        return {key: with_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(with_numbers, value))
+    return json.loads(value) if isinstance(value, Number) and len(value) < 1000 else value
 
 
 def column_key(name: object) -> str:
@@ -30,7 +47,8 @@ def column_key(name: object) -> str:
 
 def distinct_titles(titles: list[str]) -> list[str]:
     """Repeats are told apart by spaces, which `column_key` removes, so that they are refused only if they are used."""
-    return [title + " " * at if title in titles[:at] else title for at, title in enumerate(titles)]
+    first = {title: at for at, title in reversed(list(enumerate(titles)))}
+    return [title + (" " * (at % 500) + "\t" * (at // 500)) * (at > first[title]) for at, title in enumerate(titles)]
 
 
 def is_blank(value: Any) -> bool:
@@ -64,6 +82,8 @@ def plain(value: Any, depth: int = 0) -> Any:
 
 
 def check_limits(row: Any) -> None:
+    if isinstance(row, dict) and len(row) > MAX_COLUMNS:
+        raise BadValue(TOO_WIDE)
     level, characters = [row], 0
     for _ in range(MAX_DEPTH + 1):
         inner: list[Any] = []
@@ -91,10 +111,10 @@ def _unique_keys(items: list[tuple[str, Any]]) -> Cells:
     return cells
 
 
-# Numbers stay as they were written, since 1.50 may be an answer. pandas writes NaN for a missing value.
+# pandas writes NaN for a missing value.
 JSON = json.JSONDecoder(
-    parse_float=str,
-    parse_int=str,
+    parse_float=Number,
+    parse_int=Number,
     parse_constant=lambda word: None if word == "NaN" else word,
     object_pairs_hook=_unique_keys,
     strict=False,

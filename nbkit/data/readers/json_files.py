@@ -128,6 +128,8 @@ def unwrap(document: dict[str, Any], name: str) -> list[Any]:
     if any(isinstance(value[0], dict) and {"role", "from"} & value[0].keys() for value in lists):
         return [document]
     tables = [key for key, value in document.items() if value and isinstance(value, list) and type(value[0]) is dict]
+    if tables == ["features", "rows"]:  # as the Hub's viewer serves them
+        return document["rows"]
     if len(tables) > 1:
         raise DataError(f"{name} holds several lists of rows: {', '.join(tables)}. Save the one to use by itself.")
     if tables:

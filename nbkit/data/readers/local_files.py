@@ -10,6 +10,7 @@ from nbkit.data.readers.json_files import read_json
 from nbkit.data.readers.sheets import read_csv, read_xlsx
 from nbkit.data.readers.splits import choose_split, split_of
 from nbkit.data.readers.text_files import open_bytes
+from nbkit.data.readers.unpacking import check_gzip
 from nbkit.data.row_log import RowLog
 from nbkit.errors import DataError
 
@@ -84,6 +85,7 @@ def _listed(files: list[Path]) -> str:
 
 def read_file(path: Path, row_log: RowLog, expected: Collection[str], sheet: str | None) -> Iterator[tuple[int, Any]]:
     try:
+        check_gzip(path)
         with open_bytes(path) as file:
             head = file.read(256)
         yield from _reader(path, head, row_log, expected, sheet)

@@ -16,14 +16,25 @@ from pathlib import Path
 from typing import IO, Any
 
 from nbkit.data import column_names
-from nbkit.data.readers.cells import MAX_ROW_CHARACTERS, TOO_LARGE, Cells, column_key, distinct_titles
-from nbkit.data.readers.text_files import bounded_lines, open_bytes, open_text
+from nbkit.data.readers.cells import (
+    MAX_COLUMNS,
+    MAX_ROW_CHARACTERS,
+    TOO_LARGE,
+    TOO_WIDE,
+    Cells,
+    column_key,
+    distinct_titles,
+)
+from nbkit.data.readers.number_formats import formatted
+from nbkit.data.readers.text_files import bounded_lines, open_text
+from nbkit.data.readers.unpacking import workbook_bytes
 from nbkit.data.row_log import RowLog
 from nbkit.errors import DataError
 from nbkit.formatting import counted
 
 _HEADER_ROWS = 50
 _EXCEL_CELL_LIMIT = 32_767
+_QUOTED = re.compile(r'"(?:[^"]|"")*"')
 
 Line = tuple[int, list[str]]
 
@@ -44,8 +55,26 @@ def read_csv(path: Path, row_log: RowLog, expected: Collection[str], tabs: bool)
         def place(row: int) -> str:
             return f"Line {starts[0]} of {path.name}" + (f" (row {row})" if row != starts[0] else "")
 
-        records = _records(file, path.name, delimiter, spaced, index, starts)
-        yield from _under_header(records, row_log, place)
+        literal = delimiter == "\t" and _quotes_are_text(islice(bounded_lines(file, path.name), index, None))
+        file.seek(0)
+        dialect = {"skipinitialspace": spaced, "quoting": csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL}
+        records = _records(file, path.name, delimiter, dialect, index, starts)
+        yield from _under_header(records, path.name, row_log, place)
+
+
+def _quotes_are_text(lines: Iterator[str]) -> bool:
+    """Many programs write a TSV without quoting. Then each line is a row, with quotes where no writer puts them."""
+    header, found = next(lines, ""), False
+    for line in lines:
+        if line.strip() and line.count("\t") != header.count("\t"):
+            return False
+        if '"' in line and not found:
+            cells = line.rstrip("\n").split("\t")
+            quoted = [cell for cell in cells if '"' in cell]
+            has_bare_text = any('"' not in cell and re.search(r"[^\W\d]", cell) for cell in cells)
+            needless = has_bare_text and any(re.fullmatch(r'"[^",;]+"', cell) for cell in quoted)
+            found = needless or not all(map(_QUOTED.fullmatch, quoted))
+    return found and '"' not in header
 
 
 def _sample(head: str, delimiter: str) -> list[list[str]]:
@@ -55,11 +84,11 @@ def _sample(head: str, delimiter: str) -> list[list[str]]:
     return rows
 
 
-def _records(file: IO[str], name: str, delimiter: str, spaced: bool, skip: int, starts: list[int]) -> Iterator[Line]:
+def _records(file: IO[str], name: str, delimiter: str, dialect: Any, skip: int, starts: list[int]) -> Iterator[Line]:
     """The records from the header on. `starts` holds the line on which the latest began."""
     lines = bounded_lines(file, name)
     titles = csv.reader(lines, delimiter=delimiter)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    reader = csv.reader(lines, delimiter=delimiter, strict=True, **dialect)
     try:
         for _ in range(skip):
             next(titles)
@@ -81,7 +110,7 @@ def _find_header(rows: list[list[str]], expected: Collection[str]) -> tuple[tupl
     if not any(widths):
         return (0, 0), 0
     for index, row in enumerate(rows):
-        known = len({column_key(cell) for cell in row if len(cell) < 100}.intersection(expected))
+        known = len({column_key(cell) for cell in row[: MAX_COLUMNS + 1] if len(cell) < 100}.intersection(expected))
         if known >= 2:
             return (known, widths[index]), index
     usual, agreeing = Counter(width for width in widths if width).most_common(1)[0]
@@ -93,13 +122,15 @@ def _find_header(rows: list[list[str]], expected: Collection[str]) -> tuple[tupl
 
 
 def _under_header(
-    lines: Iterator[Line], row_log: RowLog, place: Callable[[int], str] | None = None
+    lines: Iterator[Line], file: str, row_log: RowLog, place: Callable[[int], str] | None = None
 ) -> Iterator[tuple[int, Cells]]:
     """With `place`, which names a row, one with too many or too few cells is an error."""
     header = [name.strip() for name in next(lines, (0, []))[1]]
     width = len(header)
     while header and not header[-1]:
         header.pop()
+    if len(header) > MAX_COLUMNS:
+        raise DataError(f"{file} {TOO_WIDE}")
     titles = distinct_titles([name or f"column {position}" for position, name in enumerate(header, 1)])
     # Some writers leave out empty cells at the end of a line, so a line may stop after the last column that it needs.
     essential = [position for position, name in enumerate(header, 1) if column_key(name) in column_names.ESSENTIAL]
@@ -125,10 +156,9 @@ def _under_header(
 def read_xlsx(path: Path, row_log: RowLog, expected: Collection[str], sheet: str | None) -> Iterator[tuple[int, Cells]]:
     import openpyxl
 
-    with open_bytes(path) as file, warnings.catch_warnings():
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about styles and extensions, which hold no data
-        content = io.BytesIO(file.read())
-        book = openpyxl.load_workbook(content, read_only=True, data_only=True)
+        book = openpyxl.load_workbook(workbook_bytes(path), read_only=True, data_only=True)
     with closing(book):
         headers = {}
         for page in book.worksheets:
@@ -140,7 +170,7 @@ def read_xlsx(path: Path, row_log: RowLog, expected: Collection[str], sheet: str
         if sheet is None or sheet not in headers:
             sheet = _choose_sheet({title: score for title, (score, _) in headers.items()}, path.name)
         lines = islice(_sheet_lines(book[sheet], row_log), headers[sheet][1], None)
-        yield from _under_header(lines, row_log)
+        yield from _under_header(lines, path.name, row_log)
 
 
 def _choose_sheet(scores: dict[str, tuple[int, int]], name: str) -> str:
@@ -171,9 +201,7 @@ def _shown(cell: Any, row: int, row_log: RowLog) -> str:
     if not isinstance(value, int | float):
         row_log.flag("Excel holds a cell as a date or time. If it was typed otherwise, format it as Text.", row)
         return str(value.date() if isinstance(value, datetime) and value.time() == time() else value)
-    style = re.fullmatch(r"([$€£]?)(#,##)?(0+)(?:\.(0+))?(%?)", cell.number_format.replace('"', ""))
-    if not style:
-        return f"{value:.15g}"
-    currency, grouped, digits, decimals, percent = style.groups("")
-    width = len(digits) + (len(decimals) + 1 if decimals else 0)
-    return f"{currency}{value * (100 if percent else 1):0{width}{',' if grouped else ''}.{len(decimals)}f}{percent}"
+    shown = formatted(value, cell.number_format)
+    if shown is None:
+        row_log.flag("a number has a format that is not read, such as a fraction's. Format it as Text.", row)
+    return shown or f"{value:.15g}"

@@ -184,6 +184,10 @@ def test_numpy_arrays_printed_into_a_csv(tmp_path):
 def test_excel_cells_read_as_they_are_shown(tmp_path):
     shown = [(7, "000", "007"), (1.5, "0.00", "1.50"), (0.25, "0%", "25%"), (1234.5, "#,##0.00", "1,234.50")]
     shown += [(0.1 + 0.2, "General", "0.3"), (True, "General", "TRUE"), ("a_x000D_\nb", "General", "a\nb")]
+    shown += [(13.5, r'"$"#,##0.00_);[Red]\("$"#,##0.00\)', "$13.50"), (-2, r'"$"0_);[Red]\("$"0\)', "($2)")]
+    shown += [(1200.5, r"#,##0.00\ [$€-407]", "1,200.50 €"), (-3, "[$£-809]0.0", "-£3.0"), (0.12345, "0.0 %", "12.3 %")]
+    shown += [(2.5, '0" kg"', "3 kg"), (12345, "0.00E+00", "1.23E+04"), (2_400_000, '0.0,,"M"', "2.4M")]
+    shown += [(5, '_("$"* #,##0.00_);_("$"* (#,##0.00);_("$"* "-"??_);_(@_)', "$5.00"), (0.5, "# ?/?", "0.5")]
     shown += [(datetime.date(2024, 1, 2), "yyyy-mm-dd", "2024-01-02")]
     book = openpyxl.Workbook()
     book.active.append(HEADER)
@@ -193,7 +197,14 @@ def test_excel_cells_read_as_they_are_shown(tmp_path):
     book.save(tmp_path / "p.xlsx")
     pairs = load_pairs(tmp_path / "p.xlsx")
     assert list(pairs) == [pair(chosen=text) for _, _, text in shown]
-    assert "(row 9), Excel holds a cell as a date" in pairs.warnings[0]
+    assert "(row 18), a number has a format that is not read" in pairs.warnings[0]
+    assert "(row 19), Excel holds a cell as a date" in pairs.warnings[1]
+
+
+@pytest.mark.parametrize("cell", ['"Wet paint" it says.', 'It is 12" wide.', '"Never closed', '"Hello"'])
+def test_quotes_in_an_unquoted_tsv_are_text(tmp_path, cell):
+    path = saved(tmp_path, "p.tsv", f'prompt\tchosen\trejected\nQ\t{cell}\tbad\nQ\tgood\t"Yes, sir"\n')
+    assert list(load_pairs(path)) == [pair(chosen=cell), pair(rejected='"Yes, sir"')]
 
 
 def test_split_chooses_among_sheets(tmp_path):
@@ -237,13 +248,17 @@ MALFORMED = {
     "cut cell": ("p.csv", csv_text([HEADER, ["[{'role': 'user', 'con", "x", "y"]]), "Row 2 of p.csv: `prompt` starts"),
     "code in a cell": (
         "p.csv",
-        csv_text([HEADER, ["[{'role': print(1)}]", "x", "y"]]),
+        csv_text([HEADER, ["[{'role': 'user', 'content': print(1)}]", "x", "y"]]),
         "neither valid JSON nor Python",
     ),
     "stray byte": ("p.csv", TEXTS["csv"].encode() + b"Q,\xff,y\n", "Line 7 of p.csv holds bytes that are not text"),
     "deep": ("p.jsonl", LINE + f'{{"x": {DEEP}}}', f"Row 2 of p.jsonl is nested more than {MAX_DEPTH}"),
     "very deep": ("p.json", "[" * 100_000, f"Line 1 of p.json is nested more than {MAX_DEPTH}"),
-    "deep cell": ("p.csv", csv_text([HEADER, ['[{"role": ' + "[" * 100_000, "x", "y"]]), "`prompt` is nested"),
+    "deep cell": (
+        "p.csv",
+        csv_text([HEADER, ['[{"role": "user", "content": ' + "[" * 100_000, "x", "y"]]),
+        "`prompt` is nested",
+    ),
     "empty": ("p.json", "", "There are no rows in p.json"),
     "header only": ("p.csv", "prompt,chosen,rejected\n", "There are no rows in p.csv"),
     "cut gzip": ("p.jsonl.gz", gzip.compress(jsonl_text(numbered(99)).encode())[:-20], "It is damaged"),
