@@ -1,4 +1,4 @@
-"""The column names that people use for each part of a pair, as `values.column_key` spells them."""
+"""The column names that people use for each part of a pair, as `cells.column_key` spells them."""
 
 
 def _with_nouns(*words: str) -> tuple[str, ...]:
@@ -19,6 +19,13 @@ TIED_SCORES = [
     for form in ("{}_{}", "{1}_{0}")
     for word in ("score", "rating")
 ]
+ANSWER_LISTS = ("completions", "generations", "responses", "answers", "outputs", "candidates", "output")
+SCORES = ("overall_score", "score", "scores", "rating", "ratings", "reward", "rewards")
+RANKS = ("rank", "ranks")
+GRADE = r"score|rating|reward|rank|(^|_)order"  # what may be either, in a name that is in neither list
+VERDICT = "win|label|prefer|better|best|choice|chosen|vote|select|pick|verdict"
+# Where exports nest things. A sheet holds these as JSON text.
+CONTAINERS = (*ANSWER_LISTS, "data", "row", "fields", "annotations")
 
 SHP = ("human_ref_a", "human_ref_b", "labels")
 HELPSTEER = ("response1", "response2", "overall_preference")
@@ -26,7 +33,8 @@ STACK_EXCHANGE = ("response_j", "response_k")
 ARENA = ("response_a", "response_b", "winner_model_a", "winner_model_b", "winner_tie")
 
 MEDIA = ("image", "images", "pixel_values", "video", "videos", "audio", "audios")
-TEMPLATE_INPUTS = ("tools", "chat_template_kwargs")
+SWITCHES = "chat_template_kwargs"
 
 ESSENTIAL = frozenset((*CHOSEN, *REJECTED, *PROMPT, *COMPLETION, *LABEL, *SHP, *HELPSTEER, *STACK_EXCHANGE, *ARENA))
 KNOWN = ESSENTIAL | {*SYSTEM, "history"}
+NOTICED = KNOWN | {*MEDIA, SWITCHES, "tools", *SCORES, *RANKS, *(name for pair in TIED_SCORES for name in pair)}

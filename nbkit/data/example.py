@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 Part = TypeVar("Part")
 Other = TypeVar("Other")
+Tool = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Example(Generic[Part]):
     row: int = 0  # in the source
     # For SFT: the [start, end) positions in `prompt` of the earlier assistant turns, which are scored too.
     earlier: tuple[tuple[int, int], ...] = ()
+    tools: tuple[Tool, ...] = ()  # the definitions; as token ids, they are part of the prompt
 
     @classmethod
     def of(cls, prompt: list[Part], chosen: list[Part], rejected: list[Part], row: int = 0) -> "Example[Part]":
@@ -36,7 +38,7 @@ class Example(Generic[Part]):
         return self.prompt, self.sides.get("chosen", []), self.sides.get("rejected", [])
 
     def rewritten(self, prompt: list[Other], answers: Iterable[list[Other]]) -> "Example[Other]":
-        return Example(prompt, tuple(answers), self.ranks, self.row)
+        return Example(prompt, tuple(answers), self.ranks, self.row, tools=self.tools)
 
     @property
     def size(self) -> int:
@@ -53,5 +55,5 @@ class Example(Generic[Part]):
         return any(answer in self.answers[:place] for place, answer in enumerate(self.answers))
 
 
-Conversation = Example[dict[str, str]]
+Conversation = Example[dict[str, Any]]
 Tokens = Example[int]

@@ -1,29 +1,26 @@
 """`load_pairs`: any preference data as lists of messages."""
 
-import hashlib
-import tempfile
+import copy
+import random
 from collections.abc import Iterator, Mapping
-from itertools import chain, islice
-from pathlib import Path
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from nbkit.data.formats.reader import ExampleReader
-from nbkit.data.report import describe_drops
+from nbkit.data.pair_tables import as_dataset, as_row
+from nbkit.data.report import Drop, describe_drops
 from nbkit.errors import DataError
 from nbkit.formatting import counted
-from nbkit.system.files import cache_dir
 
 if TYPE_CHECKING:
     import datasets
-
-_IN_MEMORY_BYTES = 128 << 20
 
 
 class Pairs:
     """`pairs[i]` is {"prompt": messages, "chosen": messages, "rejected": messages}, and `dataset` holds them all.
 
-    `rows` is each pair's row in the source. `dropped` counts the rows left out, by reason, and `dropped_rows` names
-    up to 1,000 of each.
+    A row that defines tools also has "tools". `rows` is each pair's row in its source. `dropped` counts the rows left
+    out, by reason, and `dropped_rows` names up to 1,000 of each. `pairs + other` joins two sources.
     """
 
     def __init__(self, dataset: "datasets.Dataset", rows: list[int], reader: ExampleReader) -> None:
@@ -31,23 +28,49 @@ class Pairs:
         self.rows = rows
         self.layout = reader.layout.name
         self.warnings = reader.row_log.warnings()
-        self._drops = reader.row_log.drops()
-        self.dropped = {drop.reason: drop.total for drop in self._drops}
-        self.dropped_rows = {drop.reason: drop.rows for drop in self._drops}
+        self.dropped = {drop.reason: drop.total for drop in reader.row_log.drops()}
+        self.dropped_rows = reader.row_log.dropped
+        self._paired = reader.layout.paired
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
-            return [self.dataset[position] for position in range(len(self))[index]]
-        return self.dataset[index]
+            return [self[position] for position in range(len(self))[index]]
+        return as_row(self.dataset[index])
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return iter(self.dataset)
+        return map(as_row, self.dataset)
+
+    def __add__(self, other: "Pairs") -> "Pairs":
+        if not isinstance(other, Pairs):
+            return NotImplemented
+        if self._paired != other._paired:
+            raise DataError("Pairs cannot be joined with labelled single answers. Train on one, then on the other.")
+        joined = copy.copy(self)
+        joined.dataset = as_dataset(lambda: chain(self, other))
+        joined.rows = self.rows + other.rows
+        joined.layout = self.layout if self.layout == other.layout else f"{self.layout} + {other.layout}"
+        joined.warnings = list(dict.fromkeys(self.warnings + other.warnings))
+        reasons = self.dropped | other.dropped
+        joined.dropped = {why: self.dropped.get(why, 0) + other.dropped.get(why, 0) for why in reasons}
+        joined.dropped_rows = {why: self.dropped_rows.get(why, []) + other.dropped_rows.get(why, []) for why in reasons}
+        return joined
+
+    def sample(self, n: int, seed: int = 0) -> "Pairs":
+        """`n` different pairs, in random order."""
+        if isinstance(n, bool) or not isinstance(n, int) or not 0 < n <= len(self):
+            raise DataError(f"Cannot draw {n!r} of {counted(len(self), 'pair')}. Give a number from 1 to {len(self)}.")
+        places = random.Random(seed).sample(range(len(self)), n)
+        drawn = copy.copy(self)
+        drawn.dataset = self.dataset.select(places, keep_in_memory=True)
+        drawn.rows = [self.rows[place] for place in places]
+        return drawn
 
     def __repr__(self) -> str:
-        dropped = f"; dropped {describe_drops(self._drops)}" if self._drops else ""
+        drops = [Drop(reason, total, self.dropped_rows[reason]) for reason, total in self.dropped.items()]
+        dropped = f"; dropped {describe_drops(drops)}" if drops else ""
         warnings = "".join(f"\nWarning: {warning}" for warning in self.warnings)
         return f"<{counted(len(self), 'pair')}, {self.layout}{dropped}>{warnings}"
 
@@ -60,51 +83,14 @@ def load_pairs(
     `split` may carry a slice, as in "train[:2000]". `columns` says which column is which where the layout is not
     recognised. In unpaired data with labels, each row has one answer, on the side that its label says.
     """
+    source = list(source) if isinstance(source, Iterator) else source  # it may be read twice
     reader = ExampleReader(source, split, columns, max_samples, "labels")  # which pairs give too
     rows: list[int] = []
-    return Pairs(_as_dataset(_batches(reader, rows)), rows, reader)
 
+    def read() -> Iterator[dict[str, Any]]:
+        rows.clear()
+        for example in reader:
+            rows.append(example.row)
+            yield dict(zip(("prompt", "chosen", "rejected"), example.columns, strict=True), tools=example.tools)
 
-def _batches(reader: ExampleReader, rows: list[int]) -> Iterator[Any]:
-    import pyarrow
-
-    turns = pyarrow.list_(pyarrow.struct({"role": pyarrow.string(), "content": pyarrow.string()}))
-    schema = pyarrow.schema(dict.fromkeys(("prompt", "chosen", "rejected"), turns))
-    examples = iter(reader)
-    while batch := list(islice(examples, 500)):
-        columns = zip(*(example.columns for example in batch), strict=True)
-        rows += [example.row for example in batch]
-        yield pyarrow.record_batch([pyarrow.array(column, turns) for column in columns], schema=schema)
-
-
-def _as_dataset(batches: Iterator[Any]) -> "datasets.Dataset":
-    """Small data stays in memory. Large data is mapped from a cached file, named by its content."""
-    digest = hashlib.sha256()
-
-    def hashed(batch: Any) -> Any:
-        digest.update(batch.serialize())
-        return batch
-
-    batches = map(hashed, batches)
-    held, size = [], 0
-    for batch in batches:
-        held.append(batch)
-        size += batch.nbytes
-        if size > _IN_MEMORY_BYTES:
-            break
-    import datasets  # after the first rows, so that bad input is refused without this wait
-    import pyarrow
-
-    if size <= _IN_MEMORY_BYTES:
-        # Without a fingerprint, datasets makes one by pickling the table, at several times its size.
-        return datasets.Dataset(pyarrow.Table.from_batches(held), fingerprint=digest.hexdigest()[:32])
-    try:
-        with tempfile.TemporaryDirectory(dir=cache_dir("pairs")) as scratch:
-            draft = Path(scratch) / "pairs.arrow"
-            with pyarrow.ipc.new_stream(str(draft), held[0].schema) as writer:
-                for batch in chain(held, batches):
-                    writer.write_batch(batch)
-            path = draft.replace(cache_dir("pairs") / f"{digest.hexdigest()[:32]}.arrow")
-    except OSError as error:
-        raise DataError(f"Cannot cache the pairs ({error}). Free some disk, or point NBKIT_CACHE elsewhere.") from None
-    return datasets.Dataset.from_file(str(path))
+    return Pairs(as_dataset(read), rows, reader)

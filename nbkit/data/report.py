@@ -60,6 +60,7 @@ class DataReport:
     longest: list[LongRow] = field(default_factory=list)
     limits: list[Limit] = field(default_factory=list)
     chosen_longer: float | None = None  # the share of pairs whose chosen answer is the longer
+    holding: dict[str, int] = field(default_factory=dict)  # "reasoning", "tools": how many rows have it
     sample_row: int = 0
     sample: dict[str, list[Span]] = field(default_factory=dict)  # "chosen", "rejected": the whole sequence of each
     warnings: list[str] = field(default_factory=list)
@@ -83,7 +84,7 @@ class DataReport:
             raise DataError(f"Cannot read the data report {path} ({error}). Start the run again.") from None
 
     def summary(self) -> str:
-        """Two to four lines for the start of a run. The warnings are not among them."""
+        """A few lines for the start of a run. The warnings are not among them."""
         noun = "pair" if self.paired else "example"
         use = f": {self.train_count:,} to train on, {self.eval_count:,} held out" if self.unit == "tokens" else ""
         lengths = ", ".join(f"{name} {length:,}" for name, length in self.percentiles.items())
@@ -91,6 +92,7 @@ class DataReport:
             f"{counted(self.kept_count, noun)} from {self.source} ({self.layout}){use}.",
             f"Length in {self.unit}: {lengths}.",
         ]
+        lines += [f"With {what}: {counted(total, 'row')}." for what, total in self.holding.items()]
         if self.dropped:
             lines.append(f"Dropped {self.dropped_count:,}: {describe_drops(self.dropped)}.")
         if self.cut_count:

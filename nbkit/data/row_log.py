@@ -6,6 +6,7 @@ from nbkit.data.report import Drop, describe_rows
 from nbkit.formatting import counted
 
 _ROWS_KEPT = 1000
+_COLUMNS_NAMED = 40
 
 
 class Dropped(Exception):
@@ -19,6 +20,7 @@ class RowLog:
     flagged: dict[str, list[int]] = field(default_factory=dict)
     latest: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    unread: dict[str, int] = field(default_factory=dict)  # each column with unused text, and its first such row
     offset: int = 0
 
     def after(self, rows: int) -> "RowLog":
@@ -43,10 +45,22 @@ class RowLog:
         return [Drop(reason, self.totals[reason], rows) for reason, rows in self.dropped.items()]
 
     def warnings(self) -> list[str]:
-        return self.notes + [
-            f"In {counted(self.totals[remark], 'row')} ({describe_rows(rows, self.totals[remark])}), {remark}"
-            for remark, rows in self.flagged.items()
-        ]
+        return (
+            self.notes
+            + self._unread_warning()
+            + [
+                f"In {counted(self.totals[remark], 'row')} ({describe_rows(rows, self.totals[remark])}), {remark}"
+                for remark, rows in self.flagged.items()
+            ]
+        )
+
+    def _unread_warning(self) -> list[str]:
+        named = [f"`{name:.80}` (row {row})" for name, row in list(self.unread.items())[:_COLUMNS_NAMED]]
+        more = f" and {len(self.unread) - len(named):,} more" if len(self.unread) > len(named) else ""
+        advice = (
+            'If the model should see it, map it in `columns=` as "input", "system" or "tools"; if not, as "ignore".'
+        )
+        return [f"There is text that is not used in {', '.join(named)}{more}. {advice}"] if named else []
 
     def _count(self, book: dict[str, list[int]], key: str, row: int) -> None:
         self.totals[key] = self.totals.get(key, 0) + 1

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from nbkit.data.example import Tokens
-from nbkit.data.formats.messages import message
 from nbkit.data.formats.reader import ExampleReader
 from nbkit.data.report import describe_drops
+from nbkit.data.tokenize.chat import ASKED, QUESTION
 from nbkit.data.tokenize.prepare import prepare_data
 from nbkit.data.tokenize.prepared import examples_in, load_split
-from nbkit.data.tokenize.templates import QUESTION, load_chat
+from nbkit.data.tokenize.templates import load_chat
 from nbkit.errors import RunError
 from nbkit.inference.before_after import context_of, on_both, say, tokenizer_config
 from nbkit.methods import method_taking
@@ -68,7 +68,7 @@ def _reader(folder: RunFolder) -> Callable[[Tokens], dict[str, str]]:
     def decode(ids: list[int]) -> str:
         return chat.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
-    (question,) = chat.encode([chat.render([message("user", QUESTION)], open_answer=True)])
+    (question,) = chat.encode([chat.render([ASKED], open_answer=True)])
     opening, _, cue = decode(question).partition(QUESTION)
     return lambda example: {
         "prompt": decode(example.prompt).removeprefix(opening).removesuffix(cue).strip(),
@@ -80,9 +80,8 @@ def _tokenize(folder: RunFolder, given: dict[str, Any]) -> tuple[list[Tokens], l
     """With the run's template and length limit, and whatever the run's method was."""
     say("reading the data")
     trained, result = folder.config(), folder.result()
-    config = tokenizer_config(
-        trained, **given, eval_fraction=0, max_length=trained.max_length, overlong=trained.overlong
-    )
+    kept = ("max_length", "overlong", "chat_template_kwargs")
+    config = tokenizer_config(trained, **given, eval_fraction=0, **{name: getattr(trained, name) for name in kept})
     reader = ExampleReader(config.data, config.split, config.columns, config.max_samples, None)
     next(iter(reader))
     has_preferences = reader.layout.paired or reader.layout.shape == "labelled"

@@ -4,7 +4,9 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from nbkit.data.example import Conversation, Example
 from nbkit.data.formats.messages import Turns, as_messages
+from nbkit.data.formats.tool_use import as_tools
 from nbkit.data.readers.cells import BadValue
 from nbkit.data.row_log import Dropped
 from nbkit.errors import ConfigError, DataError
@@ -50,10 +52,10 @@ class GenerationTask:
 
     def answers(self) -> list[Generation]:
         found = {index: sides for share in self.task.values() for index, sides in share.items()}
-        return [Generation(prompt, *found[index]) for index, prompt in enumerate(self._prompts)]
+        return [Generation(prompt.prompt, *found[index]) for index, prompt in enumerate(self._prompts)]
 
 
-def _conversations(prompts: Any) -> list[Turns]:
+def _conversations(prompts: Any) -> list[Conversation]:
     listed = [prompts] if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable) else list(prompts)
     if not listed:
         raise DataError("There are no prompts. Give a text, a list of texts, or lists of messages.")
@@ -62,10 +64,12 @@ def _conversations(prompts: Any) -> list[Turns]:
     return [_conversation(number, prompt) for number, prompt in enumerate(listed, 1)]
 
 
-def _conversation(number: int, prompt: Any) -> Turns:
+def _conversation(number: int, prompt: Any) -> Conversation:
+    defined = prompt.get("tools") if isinstance(prompt, Mapping) else None
     if isinstance(prompt, Mapping) and "prompt" in prompt:  # a pair
         prompt = prompt["prompt"]
     try:
+        tools = as_tools(defined)
         turns = as_messages(
             list(prompt) if isinstance(prompt, Sequence) and not isinstance(prompt, str) else prompt, "user"
         )
@@ -77,4 +81,4 @@ def _conversation(number: int, prompt: Any) -> Turns:
         raise DataError(f"Prompt {number} is empty. Fill it in or remove it.")
     if turns[-1]["role"] == "assistant":
         raise DataError(f"Prompt {number} ends with an answer. Remove that message, so that the model can write it.")
-    return turns
+    return Example(turns, (), (), number, tools=tools)

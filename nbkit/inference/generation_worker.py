@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from nbkit.data.example import Example
-from nbkit.data.formats.messages import Turns, message
+from nbkit.data.example import Conversation
 from nbkit.data.row_log import Dropped, RowLog
+from nbkit.data.tokenize.chat import Chat
 from nbkit.data.tokenize.rendering import Renderer
-from nbkit.data.tokenize.templates import Chat, load_chat
+from nbkit.data.tokenize.templates import load_chat
 from nbkit.errors import DataError
 from nbkit.inference.before_after import context_of, on_both, say, tokenizer_config
 from nbkit.inference.generation import Answer
@@ -21,14 +21,15 @@ _BATCH = 8
 
 
 def answer(
-    folder: RunFolder, prompts: list[Turns], max_new_tokens: int, temperature: float, seed: int
+    folder: RunFolder, prompts: list[Conversation], max_new_tokens: int, temperature: float, seed: int
 ) -> dict[int, tuple[Answer, Answer]]:
     """This rank's share of the base and tuned answers, by the prompt's index."""
     result = folder.result()
     chat = load_chat(tokenizer_config(folder.config()), result, result)
     stops = read_json(result / "generation_config.json")["eos_token_id"]
     context = context_of(folder)
-    encoded = [_encode(chat, number, turns, context) for number, turns in enumerate(prompts, 1)]
+    renderer = Renderer(chat, RowLog())
+    encoded = [_encode(renderer, prompt, context) for prompt in prompts]
     by_length = sorted(range(len(prompts)), key=lambda index: len(encoded[index]))
     own = by_length[collectives.rank() :: collectives.world_size()]
     # Each prompt stops where the model's context does.
@@ -61,15 +62,15 @@ def answer(
     return {index: (base[index], tuned[index]) for index in own}
 
 
-def _encode(chat: Chat, number: int, turns: Turns, context: int | None) -> list[int]:
-    """The prompt as training would have rendered it."""
-    row_log = RowLog()
-    renderer = Renderer(chat, row_log)
+def _encode(renderer: Renderer, prompt: Conversation, context: int | None) -> list[int]:
+    """The saved template carries the run's switches and system prompt."""
+    number = prompt.row
     try:
-        text = renderer.render(renderer.tidy(Example.of(turns, [message("assistant", "a")], [], number))).prompt
+        text = renderer.generation_prompt(renderer.tidy(prompt))
     except Dropped as reason:
-        raise DataError(f"Prompt {number} is {reason}. {' '.join(row_log.notes)} Change its messages.") from None
-    ids = chat.encode([text])[0]
+        notes = " ".join(renderer.row_log.notes)
+        raise DataError(f"Prompt {number} is {reason}. {notes} Change its messages.") from None
+    ids = renderer.chat.encode([text])[0]
     if context and len(ids) >= context:
         raise DataError(f"Prompt {number} has {len(ids):,} tokens, and the model's context is {context:,}. Shorten it.")
     return ids
@@ -85,4 +86,5 @@ def _generate(model: Any, prompts: list[list[int]], most: int) -> list[list[int]
 def _described(chat: Chat, ids: list[int], stops: list[int]) -> Answer:
     end = next((at for at, token in enumerate(ids) if token in stops), len(ids))
     # Other special tokens stay in: a model that writes them has something wrong with it.
-    return Answer(chat.decode(ids[:end]).strip(), end, stopped=end < len(ids))
+    closing = chat.ending.partition(chat.decode(ids[end : end + 1]) or chat.ending)[0]  # a mark before the stop
+    return Answer(chat.decode(ids[:end]).removesuffix(closing).strip(), end, stopped=end < len(ids))

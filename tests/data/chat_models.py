@@ -54,14 +54,17 @@ SPECIAL += ["<start_of_turn>", "<end_of_turn>", "<think>", "</think>"]
 
 
 def save_family(folder, family):
-    chat_template, eos, stops = FAMILIES[family]
-    tokens = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet()), "ĊĊ"]
+    return save_tokenizer(folder, *FAMILIES[family])
+
+
+def save_tokenizer(folder, chat_template, eos, stops, special=SPECIAL):
+    tokens = [*special, *sorted(pre_tokenizers.ByteLevel.alphabet()), "ĊĊ"]
     # The merge of two line breaks lets a token straddle the end of a prompt.
     core = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, [("Ċ", "Ċ")]))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     core.decoder = decoders.ByteLevel()
     core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
-    core.add_special_tokens(SPECIAL)
+    core.add_special_tokens(special)
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token=eos)
     tokenizer.chat_template = chat_template
     tokenizer.save_pretrained(folder)

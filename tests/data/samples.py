@@ -26,6 +26,14 @@ def system(text):
     return {"role": "system", "content": text}
 
 
+def calling(name, **arguments):
+    return {**assistant(""), "tool_calls": [{"type": "function", "function": {"name": name, "arguments": arguments}}]}
+
+
+_ZONE = {"type": "object", "properties": {"zone": {"type": "string", "description": "A city"}}, "required": ["zone"]}
+CLOCK = {"type": "function", "function": {"name": "read_clock", "description": "Tell the time", "parameters": _ZONE}}
+
+
 def row(prompt="Q", chosen="good", rejected="bad", **more):
     return {"prompt": prompt, "chosen": chosen, "rejected": rejected, **more}
 

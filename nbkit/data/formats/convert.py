@@ -1,20 +1,25 @@
 """One row as a prompt and its answers, given the layout."""
 
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, TypeVar
 
 from nbkit.data import column_names
-from nbkit.data.example import Conversation, Example
+from nbkit.data.example import Conversation, Example, Tool
 from nbkit.data.formats.layouts import Layout
-from nbkit.data.formats.messages import Turns, as_history, as_messages, as_text, message, spells_messages
+from nbkit.data.formats.messages import Turns, as_history, as_messages, as_text, is_empty, message, spells_messages
+from nbkit.data.formats.nested import unspelled
+from nbkit.data.formats.tool_use import as_tools, drop_null_arguments
 from nbkit.data.formats.transcripts import from_whole_texts
-from nbkit.data.formats.winners import comparable
+from nbkit.data.formats.unread import note_unread
+from nbkit.data.formats.winners import best_and_worst, comparable, mean_score
 from nbkit.data.readers.cells import BadValue, Cells, is_blank, parse_cell
 from nbkit.data.row_log import Dropped, RowLog
 
 T = TypeVar("T")
 
 _ASKERS = ("system", "user")
+_ANSWER_FIELDS = ("content", "text", *column_names.COMPLETION, "generation")
 
 
 def convert(row: int, cells: Cells, layout: Layout, chosen_only: bool, row_log: RowLog) -> Conversation:
@@ -25,13 +30,14 @@ def convert(row: int, cells: Cells, layout: Layout, chosen_only: bool, row_log: 
 class _Converter:
     def __init__(self, row: int, cells: Cells, layout: Layout, row_log: RowLog) -> None:
         self.row, self.cells, self.layout, self.row_log = row, cells, layout, row_log
+        self.leftovers: Cells = {}  # the keys of messages that were not read
 
     def example(self, chosen_only: bool) -> Conversation:
         self._refuse_other_inputs()
         first_wins = self.layout.judge is None or self.layout.judge(self.cells)
         if chosen_only and not first_wins and not self.layout.paired:
             raise Dropped("labelled as bad")
-        answers = self._answers()
+        answers = self._ranked(chosen_only) if self.layout.shape == "ranked" else self._answers()
         if not first_wins:
             answers.reverse()
         if chosen_only or not self.layout.paired:
@@ -41,10 +47,15 @@ class _Converter:
         prompt, replies = self._separate(self._prompt(), [answer for answer in answers if answer])
         prompt = self._with_context(self._before_answer(prompt, replies))
         _check(prompt, replies)
-        self._repair_surrogates(prompt, *replies)
+        tools = self._tools(prompt, *replies)
+        prompt, replies, tools = self._repaired((prompt, replies, tools))
         self._compare_scores()
         first_rank = 0 if first_wins or self.layout.paired else 1
-        return Example(prompt, tuple(replies), tuple(range(first_rank, first_rank + len(replies))), self.row)
+        ranks = tuple(range(first_rank, first_rank + len(replies)))
+        example = Example(prompt, tuple(replies), ranks, self.row, tools=tools)
+        note_unread(self.cells, self.layout.used, example, self.row_log)
+        note_unread(self.leftovers, self.layout.used - {*self.layout.columns}, example, self.row_log)
+        return example
 
     def _refuse_other_inputs(self) -> None:
         for name in self.layout.refused:
@@ -52,7 +63,7 @@ class _Converter:
                 why = (
                     "nbkit trains on text only"
                     if name in column_names.MEDIA
-                    else "nbkit does not pass it to the template"
+                    else "the template's switches are a setting, the same for all rows"
                 )
                 raise BadValue(
                     f'`{name}` is filled, but {why}. To train without it, set columns={{"ignore": "{name}"}}.'
@@ -80,32 +91,73 @@ class _Converter:
         except BadValue as error:
             raise BadValue(f"`{column}` {error}") from None
 
+    def _turns(self, column: str, role: str) -> Turns | None:
+        listed = self.layout.shape == "turns" and role != "system"
+        return self._read(column, lambda value: as_messages(value, role, self.leftovers), listed)
+
     def _answers(self) -> list[Turns | None]:
-        if self.layout.shape != "ranked":
-            listed = self.layout.shape == "turns"
-            return [
-                self._read(name, lambda value: as_messages(value, "assistant"), listed) for name in self.layout.answers
-            ]
-        ranking = self._read(self.layout.answers[0], _as_ranking, structured=True)
-        if ranking and len(ranking) < 2:
-            raise Dropped("only one answer")
-        if ranking and len(ranking) > 2:
+        return [self._turns(name, "assistant") for name in self.layout.answers]
+
+    def _ranked(self, chosen_only: bool) -> list[Turns | None]:
+        layout = self.layout
+        answers = self._answers() if len(layout.answers) > 1 else self._read(layout.answers[0], self._listed, True)
+        if not answers:
+            return [None, None]
+        scores: list[float | None] = [-place for place in range(len(answers))]
+        if layout.grades:
+            grades = [unspelled(self.cells.get(name)) for name in layout.grades]
+            grades = grades[0] if len(grades) == 1 and isinstance(grades[0], list) else grades
+            scores = [mean_score(grade, layout.grades[0]) for grade in grades]
+            if all(score is None for score in scores):
+                raise Dropped("null label")
+            if len(scores) != len(answers):
+                raise BadValue(f"`{layout.grades[0]}` grades {len(scores)} of {len(answers)} answers. Correct the row.")
+        graded = [
+            (answer, score * layout.sign)
+            for answer, score in zip(answers, scores, strict=True)
+            if score is not None and (not layout.grades or (answer and not is_empty(answer[-1])))
+        ]
+        if len(answers) > 2:
             self.row_log.flag("more than two answers are ranked. The best and the worst are used.", self.row)
-        return [ranking[0], ranking[-1]] if ranking else [None, None]
+        if chosen_only and layout.grades and graded:
+            return [max(graded, key=lambda item: item[1])[0]]
+        return [graded[place][0] for place in best_and_worst([score for _, score in graded])]
+
+    def _listed(self, value: Any) -> list[Turns | None]:
+        answers: list[Turns | None] = []
+        for item in value if isinstance(value, list) else [value]:
+            if isinstance(item, dict) and (text := next((key for key in _ANSWER_FIELDS if key in item), None)):
+                item = {"content" if key == text else key: field for key, field in item.items()}
+            try:
+                answers.append(as_messages(item, "assistant", self.leftovers))
+            except Dropped:  # a null
+                answers.append(None)
+        return answers
 
     def _prompt(self) -> Turns | None:
         if self.layout.prompt is None:
             return []
-        prompt = self._read(self.layout.prompt, lambda value: as_messages(value, "user"), self.layout.shape == "turns")
-        for name in self.layout.unused:
-            if not is_blank(self.cells.get(name)) and self.cells[name] != self.cells.get(self.layout.prompt):
-                advice = f'To join it to `{self.layout.prompt}`, set columns={{"input": "{name}"}}.'
-                self.row_log.flag(f"`{name}` is filled but not used. {advice}", self.row)
+        prompt = self._turns(self.layout.prompt, "user")
         addition = self._read(self.layout.addition, as_text) if self.layout.addition else None
         if addition and addition.strip():
             *earlier, last = prompt or [message("user", "")]
-            return [*earlier, message(last["role"], f"{last['content']}\n{addition}" if last["content"] else addition)]
+            return [*earlier, {**last, "content": f"{last['content']}\n{addition}" if last["content"] else addition}]
         return prompt
+
+    def _tools(self, *conversations: Turns) -> tuple[Tool, ...]:
+        """OpenAI's layout keeps them beside the messages, in the prompt's cell."""
+        column = self.layout.tools
+        given = self.cells.get(column or "")
+        if is_blank(given) and "tools" not in self.layout.used - {column}:
+            column, given = "tools", self.leftovers.pop("tools", None)
+        try:
+            tools = as_tools(given)
+        except BadValue as error:
+            raise BadValue(f'`{column}` {error} Or leave it out, with columns={{"ignore": "{column}"}}.') from None
+        calls = [call for turn in chain(*conversations) for call in turn.get("tool_calls", ())]
+        if calls and drop_null_arguments(calls, tools):
+            self.row_log.flag("arguments that are null, and that the tool does not require, were left out.", self.row)
+        return tools
 
     def _separate(self, prompt: Turns | None, answers: list[Turns]) -> tuple[Turns, list[Turns]]:
         """Take the prompt out of answers that repeat or contain it."""
@@ -120,7 +172,9 @@ class _Converter:
             if last is not None:
                 self.row_log.flag("the turns after the last answer were left out.", self.row)
                 answers = [answers[0][: last + 1]]
-        own, replies = _where_they_part([turns if turns[0]["role"] in _ASKERS else given + turns for turns in answers])
+        asked = next(turns[:-1] for turns in answers if turns[0]["role"] in _ASKERS)
+        before = asked if not given or asked[-len(given) :] == given else given  # what a bare answer answers
+        own, replies = _where_they_part([turns if turns[0]["role"] in _ASKERS else before + turns for turns in answers])
         if given[-len(own) :] == own:
             return given, replies
         if given and given[-1]["role"] != "user" and own[0]["role"] != "system" and own[0] != given[0]:
@@ -141,12 +195,12 @@ class _Converter:
     def _with_context(self, prompt: Turns) -> Turns:
         layout = self.layout
         if layout.history and not is_blank(self.cells.get(layout.history)):
-            history = self._read(layout.history, as_history, structured=True)
+            history = self._read(layout.history, lambda value: as_history(value, self.leftovers), structured=True)
             if history is None:
                 raise Dropped("null prompt")
             if prompt[: len(history)] != history:
                 prompt = history + prompt
-        system = self._read(layout.system, lambda value: as_messages(value, "system")) if layout.system else None
+        system = self._turns(layout.system, "system") if layout.system else None
         if not system or is_blank(system[0]["content"]) or prompt[: len(system)] == system:
             return prompt
         if prompt and prompt[0]["role"] == "system":
@@ -156,25 +210,24 @@ class _Converter:
             return prompt
         return system + prompt
 
-    def _repair_surrogates(self, *conversations: Turns) -> None:
-        for turns in conversations:
-            for turn in turns:
-                try:
-                    turn["content"].isascii() or turn["content"].encode()
-                except UnicodeEncodeError:
-                    turn["content"] = turn["content"].encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-                    if "\ufffd" in turn["content"]:
-                        self.row_log.flag("half of a character (a lone surrogate) was replaced with \ufffd.", self.row)
+    def _repaired(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self._repaired(item) for key, item in value.items()}
+        if not isinstance(value, str):
+            return type(value)(map(self._repaired, value)) if isinstance(value, list | tuple) else value
+        try:
+            value.isascii() or value.encode()
+        except UnicodeEncodeError:
+            value = value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+            if "\ufffd" in value:
+                self.row_log.flag("half of a character (a lone surrogate) was replaced with \ufffd.", self.row)
+        return value
 
     def _compare_scores(self) -> None:
         chosen, rejected = (comparable(self.cells.get(name)) for name in self.layout.scores or ("", ""))
         if isinstance(chosen, float) and isinstance(rejected, float) and chosen <= rejected:
             problem = "the two answers have tied scores" if chosen == rejected else "the rejected answer scores higher"
             self.row_log.flag(f"{problem}. They are kept, since the data names the chosen one.", self.row)
-
-
-def _as_ranking(value: Any) -> list[Turns]:
-    return [as_messages(answer, "assistant") for answer in (value if isinstance(value, list) else [value])]
 
 
 def _where_they_part(conversations: list[Turns]) -> tuple[Turns, list[Turns]]:
@@ -189,9 +242,9 @@ def _where_they_part(conversations: list[Turns]) -> tuple[Turns, list[Turns]]:
 
 def _check(prompt: Turns, replies: list[Turns]) -> None:
     asked = [turn for turn in prompt if turn["role"] != "system"]
-    if not asked or not asked[-1]["content"].strip():
+    if not asked or (is_empty(asked[-1]) and asked[-1]["role"] != "tool"):
         raise Dropped("empty prompt")
-    if any(reply[-1]["role"] != "assistant" or not reply[-1]["content"].strip() for reply in replies):
+    if any(reply[-1]["role"] != "assistant" or is_empty(reply[-1]) for reply in replies):
         raise Dropped("empty answer")
     if len(replies) == 2 and replies[0] == replies[1]:
         raise Dropped("identical answers")

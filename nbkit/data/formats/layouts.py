@@ -1,28 +1,34 @@
 """Recognising which column holds what. Where that is open to doubt, the user is asked."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from nbkit.data import column_names
 from nbkit.data.formats import winners
-from nbkit.data.formats.mapping import mapping_advice, named_columns
+from nbkit.data.formats.mapping import named_columns
 from nbkit.data.formats.messages import as_messages, spells_messages
+from nbkit.data.formats.nested import short_names, unspelled, without_indexes
 from nbkit.data.formats.transcripts import is_templated, is_transcript
 from nbkit.data.readers.cells import BadValue, Cells, is_blank, parse_cell
 from nbkit.data.row_log import Dropped
-from nbkit.errors import DataError
 
 _LABELLED = "unpaired, with labels"
+_OTHER_SHAPES = ("answers", "scores", "ranks", "completion", "messages")
+_NOT_TEXT = re.compile(r"(^|[._])(u?u?ids?|idx|index|hash|model|name|type|status|len(gth)?|tokens|time|url)([._]|$)")
+
+
+class Unclear(Exception):
+    """The columns are open to doubt. Whoever catches this adds the mapping to write."""
 
 
 @dataclass
 class Layout:
     name: str
-    # pairs: two answer columns. ranked: one that lists them, best first. turns: two that hold a list, an item a turn.
-    # labelled: one answer and whether it is good. single: one answer.
-    shape: Literal["pairs", "ranked", "turns", "labelled", "single"]
+    # pairs: two answer columns. turns: two that hold a list, an item a turn. ranked: any number of answers, with
+    # `grades` or else best first. scored: one answer and its grade. labelled: one, and whether it is good. single: one.
+    shape: Literal["pairs", "ranked", "turns", "scored", "labelled", "single"]
     answers: tuple[str, ...]
     judge: winners.Judge | None = None  # None: the first answer is the better
     prompt: str | None = None
@@ -32,7 +38,12 @@ class Layout:
     scores: tuple[str, str] | None = None  # only compared, for a warning
     spelled: set[str] = field(default_factory=set)  # the columns that hold messages as JSON or Python text
     refused: list[str] = field(default_factory=list)  # the columns that must be empty
-    unused: list[str] = field(default_factory=list)  # other columns that could be the prompt or a part of it
+    grades: tuple[str, ...] = ()  # the columns of scores or ranks
+    sign: int = 1  # -1 for ranks
+    tools: str | None = None
+    notes: list[str] = field(default_factory=list)
+    aliases: dict[str, str] = field(default_factory=dict)  # nested fields that count as the row's own, and their paths
+    used: set[str] = field(default_factory=set)  # every column that is read or ignored
 
     @property
     def paired(self) -> bool:
@@ -42,10 +53,45 @@ class Layout:
     def columns(self) -> list[str]:
         return [name for name in (self.system, self.history, self.prompt, self.addition, *self.answers) if name]
 
+    def lifted(self, cells: Cells) -> Cells:
+        return _lifted(cells, self.aliases)
+
 
 def recognise(titles: Mapping[str, str], sample: Sequence[Cells], mapping: Mapping[str, Any], source: str) -> Layout:
     """`titles` maps each column's key to its name as written. `mapping` comes from `checked_mapping`."""
-    return _Recogniser(titles, sample, mapping, source).layout()
+    try:
+        return _Recogniser(titles, sample, mapping, source).layout()
+    except Unclear:  # the row proper may lie under a key
+        named = set(named_columns(mapping))
+        aliases = {name: path for name, path in short_names(titles, sample).items() if path not in named}
+        if not aliases:
+            raise
+    paths = set(aliases.values())
+    titles = {key: title for key, title in titles.items() if key not in paths} | aliases
+    layout = _Recogniser(titles, [_lifted(cells, aliases) for cells in sample], mapping, source).layout()
+    layout.aliases = aliases
+    layout.used = {*aliases, *(aliases.get(name, name) for name in layout.used)}
+    return layout
+
+
+def text_columns(names: Iterable[str], sample: Sequence[Cells]) -> list[str]:
+    """Those that could hold a prompt or an answer: not ids, numbers, verdicts or containers."""
+
+    def is_text(value: Any) -> bool:
+        if isinstance(value, str):
+            return not _is_flag(value) and not isinstance(winners.comparable(value), float)
+        first = value[0] if isinstance(value, list) else value
+        return isinstance(first, dict) and not first.keys().isdisjoint(("role", "from"))
+
+    texts = (name for name in names if _mostly(_values(sample, name), is_text))
+    return [name for name in texts if not _NOT_TEXT.search(name) or _mostly(_values(sample, name), _has_words)]
+
+
+def answer_columns(texts: Iterable[str]) -> list[str]:
+    """In the order of their names, which number them."""
+    pattern = r"(resp|answer|output|compl|gener|reply|cand|option|summary|text|conv|model)[a-z]*_?(\d|[ab]|left|right)"
+    named = re.compile(rf"({pattern}|(^|\.)([ab]|left|right|first|second)(_[a-z]+)?)(\.text|\.content)?$")
+    return sorted(filter(named.search, texts))
 
 
 class _Recogniser:
@@ -56,19 +102,23 @@ class _Recogniser:
         self.free = titles.keys() - set(named_columns(mapping))
 
     def layout(self) -> Layout:
-        for name in named_columns(self.mapping):
-            if name not in self.titles and name not in self.mapping.get("ignore", []):
-                raise self._unclear(f"`columns` names `{name}`, which {self.source} does not have.")
-        layout = self._judged() or self._named() or self._unpaired()
+        for name in named_columns({**self.mapping, "ignore": []}):
+            if name not in self.titles:
+                raise Unclear(f"`columns` names `{name}`, which {self.source} does not have.")
+        layout = self._judged() or self._named() or self._ranked() or self._unpaired() or self._annotated()
         if layout is None:
-            raise self._unclear(f"It is not clear which columns of {self.source} hold the better and the worse answer.")
+            raise Unclear(f"It is not clear which columns of {self.source} hold the better and the worse answer.")
         self.free -= set(layout.answers)
         layout.system = self._find("system", column_names.SYSTEM)
+        layout.tools = self._find("tools", ("tools",))
         self._find_prompt(layout)
         layout.spelled = {
             name for name in layout.columns if self._mostly(name, spells_messages) or not self._values(name)
         }
-        layout.refused = [name for name in column_names.MEDIA + column_names.TEMPLATE_INPUTS if name in self.free]
+        layout.refused = [name for name in (*column_names.MEDIA, column_names.SWITCHES) if name in self.free]
+        taken = self.titles.keys() - self.free - set(layout.answers)
+        layout.used = {*layout.columns, *layout.grades, layout.tools or "", *self.mapping.get("ignore", []), *taken}
+        layout.used |= set(map(without_indexes, taken))
         if layout.name == "plain":
             layout.name = self._nickname(layout)
         return layout
@@ -81,7 +131,7 @@ class _Recogniser:
                 return Layout("two answers and a winner", "pairs", answers, winners.by_winner(mapping))
             judge = winners.by_scores(mapping["score_a"], mapping["score_b"])
             return Layout("two scored answers", "pairs", answers, judge)
-        if mapping.keys() & {"chosen", "rejected", "completion", "messages"} or self.free >= {"chosen", "rejected"}:
+        if mapping.keys() & {"chosen", "rejected", *_OTHER_SHAPES} or self.free >= {"chosen", "rejected"}:
             return None
         if self.free.issuperset(column_names.SHP):
             judge = winners.by_winner({"winner": "labels", "a_wins": [1], "b_wins": [0]})
@@ -90,6 +140,7 @@ class _Recogniser:
             return Layout("HelpSteer3", "pairs", column_names.HELPSTEER[:2], winners.by_sign(column_names.HELPSTEER[2]))
         if self.free.issuperset(column_names.ARENA):
             listed = self._mostly("response_a", lambda value: isinstance(value, list) or _spells_list(value))
+            self.free -= set(column_names.ARENA)
             shape: Any = "turns" if listed else "pairs"
             return Layout("Chatbot Arena", shape, column_names.ARENA[:2], winners.by_flags(*column_names.ARENA[2:]))
         if self.free.issuperset(column_names.STACK_EXCHANGE):
@@ -97,14 +148,17 @@ class _Recogniser:
         return None
 
     def _named(self) -> Layout | None:
-        if self.mapping.keys() & {"completion", "messages"}:
+        if self.mapping.keys() & _OTHER_SHAPES:
             return None
         chosen, rejected = self._find("chosen", column_names.CHOSEN), self._find("rejected", column_names.REJECTED)
+        if rejected and not chosen:  # as in ms-swift: the answer that SFT would use is the chosen one
+            answered = [
+                name for name in column_names.CONVERSATION if name in self.free and self._mostly(name, _answers)
+            ]
+            chosen = next(iter(answered), None) or self._find("chosen", column_names.COMPLETION)
         if chosen and rejected:
             if self._mostly(chosen, _is_flag) and self.free & {"response_a", "response1", "response_1", "answer_a"}:
-                raise self._unclear(
-                    f"`{self.titles[chosen]}` in {self.source} seems to point at an answer, not be one."
-                )
+                raise Unclear(f"`{self.titles[chosen]}` in {self.source} seems to point at an answer, not be one.")
             if all([cells.get(chosen), cells.get(rejected)].count([]) == 1 for cells in self.sample):
                 # This is how `load_pairs` returns labelled rows, which may come back as `data`.
                 return Layout(_LABELLED, "labelled", (chosen, rejected), lambda cells: cells.get(chosen) != [])
@@ -112,23 +166,85 @@ class _Recogniser:
             return Layout("plain", "pairs", (chosen, rejected), scores=scores)
         if chosen or rejected:
             missing = "rejected" if chosen else "chosen"
-            raise self._unclear(f"There is no column for the {missing} answer in {self.source}.")
-        if "output" in self.free and self._mostly("output", _is_ranking):
-            return Layout("Alpaca, best first", "ranked", ("output",))
+            raise Unclear(f"There is no column for the {missing} answer in {self.source}.")
         return None
+
+    def _ranked(self) -> Layout | None:
+        if self.mapping.keys() & {"completion", "messages"}:
+            return None
+        lists = [name for name in column_names.ANSWER_LISTS if name in self.free and self._mostly(name, _is_list)]
+        answers = tuple(self.mapping.get("answers") or lists[:1])
+        if not answers:
+            return None
+        container = answers[0] if answers[0] in lists else answers[0].rpartition(".")[0] or answers[0]
+        inside = [name for name in self.free if name.rpartition(".")[0] == container]
+        beside = [name for name in self.free if "." not in name and re.search(column_names.GRADE, name)]
+        grades, sign, unsure = self._grades(inside + [name for name in beside if self._mostly(name, _is_list)])
+        if grades:
+            return Layout("ranked answers", "ranked", answers, grades=grades, sign=sign)
+        if "answers" not in self.mapping and not (answers == ("output",) and self._mostly("output", _is_ranking)):
+            return None
+        name = "ranked answers" if "answers" in self.mapping else "Alpaca, best first"
+        unsure += sorted(other for other in self.free if re.search(column_names.VERDICT, other))
+        notes = [
+            f"The answers in {self.source} are taken as best first, whatever `{self.titles[other]}` says. If it ranks "
+            'them, map it in `columns=` as "scores" or "ranks", or as the "winner" of two.'
+            for other in unsure[:3]
+        ]
+        return Layout(name, "ranked", answers, notes=notes)
+
+    def _grades(self, names: list[str]) -> tuple[tuple[str, ...], int, list[str]]:
+        """The columns that grade the answers, their sign, and those that only might."""
+        for key, sign in (("scores", 1), ("ranks", -1)):
+            if key in self.mapping:
+                return tuple(self.mapping[key]), sign, []
+        likely = sorted(name for name in names if re.search(column_names.GRADE, name.rpartition(".")[2]))
+        for known in column_names.RANKS + column_names.SCORES:
+            for name in likely:
+                if name.rpartition(".")[2] == known:
+                    return (name,), -1 if known in column_names.RANKS else 1, []
+        is_score = len(likely) == 1 and re.search(r"(score|rating|reward)s?$", likely[0])
+        return ((likely[0],), 1, []) if is_score else ((), 1, likely)
 
     def _unpaired(self) -> Layout | None:
         answer = self.mapping.get("messages") or self._find("completion", column_names.COMPLETION)
         answer = answer or self._find("messages", column_names.CONVERSATION)
-        label = self._find("label", column_names.LABEL)
+        label = None if self.mapping.keys() & {"scores", "ranks"} else self._find("label", column_names.LABEL)
         rivals = [
-            name for name in self.free - {answer} if re.search(r"(response|answer|output|completion)_?\w?$", name)
+            name
+            for name in self.free - {answer}
+            if "." not in name and re.search(r"(response|answer|output|completion)_?\w?$", name)
         ]
-        if label and rivals and "label" not in self.mapping:  # the label may say which of two answers is better
+        if not answer or (label and rivals and "label" not in self.mapping):  # it may say which of two is better
             return None
-        if answer and label:
+        if label:
+            self.free.discard(label)
             return Layout(_LABELLED, "labelled", (answer,), lambda cells: winners.is_true(cells, label))
-        return Layout("one answer a row", "single", (answer,)) if answer else None
+        grades, sign, _ = self._grades([name for name in self.free if "." not in name])
+        if grades:
+            return Layout("one scored answer a row", "scored", (answer,), grades=grades, sign=sign)
+        return Layout("one answer a row", "single", (answer,))
+
+    def _annotated(self) -> Layout | None:
+        """Two answers, and verdicts that leave no doubt: a column's name, or Label Studio's left and right."""
+        free = [name for name in self.titles if name in self.free]
+        answers = answer_columns(text_columns(free, self.sample))
+        if len(answers) != 2:
+            return None
+        verdicts = []
+        for name in (name for name in free if not re.search("predict|suggest|draft|to_name|wors[et]|los|reject", name)):
+            sides = {"left", "right", "none"} if name.rpartition(".")[2] == "selected" else set()
+            sides |= set(map(winners.bare_name, answers))
+            cast = {winners.bare_name(vote) for cells in self.sample for vote in winners.votes(cells, name) if vote}
+            is_verdict = "." in name or re.search("win|prefer|bet|best|cho|select|pick", name)
+            if is_verdict and cast & sides - {"none"} and all(map(winners.TIES.fullmatch, cast - sides)):
+                verdicts.append(name)
+        verdicts = [name for name in verdicts if not any(other.startswith(f"{name}.") for other in verdicts)]
+        if len(verdicts) != 1:
+            return None
+        self.free.discard(verdicts[0])
+        judge = winners.by_winner({"answer_a": answers[0], "answer_b": answers[1], "winner": verdicts[0]})
+        return Layout("two answers and a winner", "pairs", tuple(answers), judge)
 
     def _find_prompt(self, layout: Layout) -> None:
         whole = self._mostly(layout.answers[0], _holds_prompt)
@@ -140,19 +256,16 @@ class _Recogniser:
         if layout.prompt is None and "history" in self.free:
             layout.prompt = "history"
         if layout.prompt is None and not whole and self._values(layout.answers[0]):
-            raise self._unclear(f"It is not clear which column of {self.source} holds the prompt.")
+            raise Unclear(f"It is not clear which column of {self.source} holds the prompt.")
         self.free.discard(layout.prompt or "")
         layout.addition = self._find("input", ("input",) if layout.prompt == "instruction" else ())
         layout.history = self._find("history", ("history",))
         if whole or "prompt" in self.mapping:
             return
-        layout.unused = [name for name in column_names.PROMPT if name in self.free and name != layout.addition]
-        for rival in layout.unused:
+        for rival in (name for name in column_names.PROMPT if name in self.free and name != layout.addition):
             if layout.prompt != "prompt" and self._values(rival) not in ([], self._values(layout.prompt or "")):
                 both = f"`{self.titles[layout.prompt or '']}` and `{self.titles[rival]}`"
-                raise self._unclear(
-                    f'Both {both} in {self.source} could be the prompt; "input" joins one to the other.'
-                )
+                raise Unclear(f'Both {both} in {self.source} could be the prompt; "input" joins one to the other.')
 
     def _nickname(self, layout: Layout) -> str:
         if layout.prompt is None:
@@ -167,18 +280,41 @@ class _Recogniser:
         found = [name for name in aliases if name in self.free]
         if len(found) > 1 and found[0] != aliases[0]:
             first, second = (self.titles[name] for name in found[:2])
-            raise self._unclear(f'Both `{first}` and `{second}` in {self.source} could be "{key}".')
+            raise Unclear(f'Both `{first}` and `{second}` in {self.source} could be "{key}".')
         return found[0] if found else None
 
     def _values(self, column: str) -> list[Any]:
-        return [cells[column] for cells in self.sample if not is_blank(cells.get(column))]
+        return _values(self.sample, column)
 
     def _mostly(self, column: str, test: Any) -> bool:
-        values = self._values(column)
-        return 2 * sum(map(test, values)) > len(values)
+        return _mostly(self._values(column), test)
 
-    def _unclear(self, problem: str) -> DataError:
-        return DataError(f"{problem} {mapping_advice(self.titles)}")
+
+def _values(sample: Sequence[Cells], column: str) -> list[Any]:
+    return [cells[column] for cells in sample if not is_blank(cells.get(column))]
+
+
+def _mostly(values: list[Any], test: Any) -> bool:
+    return 2 * sum(map(test, values)) > len(values)
+
+
+def _lifted(cells: Cells, aliases: Mapping[str, str]) -> Cells:
+    return cells | {name: cells.get(path) for name, path in aliases.items()} if aliases else cells
+
+
+def _has_words(value: Any) -> bool:
+    return str(value).count(" ") > 1
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(unspelled(value), list)
+
+
+def _answers(conversation: Any) -> bool:
+    try:
+        return as_messages(unspelled(conversation), "user")[-1]["role"] == "assistant"
+    except (BadValue, Dropped, IndexError):
+        return False
 
 
 def _spells_list(value: Any) -> bool:

@@ -2,14 +2,12 @@
 
 import difflib
 import json
-import re
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from nbkit.data import column_names
 from nbkit.data.readers.cells import column_key
 from nbkit.errors import DataError
-from nbkit.formatting import harmless
 
 MAPPING_KEYS = {
     "prompt": "The question, or the conversation so far.",
@@ -18,6 +16,7 @@ MAPPING_KEYS = {
     "system": "The system message.",
     "input": "Text that joins the prompt after a line break.",
     "history": "Earlier turns: messages, or [question, answer] lists.",
+    "tools": "The definitions of the tools that the model may call.",
     "answer_a": "The first of two answers, when another column says which is better.",
     "answer_b": "The second of those answers.",
     "winner": "Says which of the two is better.",
@@ -26,18 +25,22 @@ MAPPING_KEYS = {
     "tie": "The value in the winner column that means neither.",
     "score_a": "The first answer's score, in place of a winner. The higher score wins.",
     "score_b": "The second answer's score.",
+    "answers": "A list of answers, or several columns: best first, or with scores. The best meets the worst.",
+    "scores": "Their scores, or the score of a row's only answer. The highest is the best.",
+    "ranks": "Their ranks, in place of scores. The lowest is the best.",
     "completion": "The only answer, for SFT or KTO.",
     "label": "Whether that answer is good (true or 1) or bad (false, 0 or -1), for KTO.",
     "messages": "A whole conversation whose last turn is the only answer, for SFT or KTO.",
     "ignore": "A column to leave out, such as images that the text does not need.",
 }
 VALUE_KEYS = ("a_wins", "b_wins", "tie")  # these take a value or a list of values; the rest take a column's name
+_LIST_KEYS = ("answers", "scores", "ranks", "ignore")  # these may take several
 
-_ANSWER_GROUPS = (("chosen", "rejected"), ("answer_a", "answer_b"), ("completion",), ("messages",))
+_ANSWER_GROUPS = (("chosen", "rejected"), ("answer_a", "answer_b"), ("answers",), ("completion",), ("messages",))
 
 
 def checked_mapping(columns: Any) -> dict[str, Any]:
-    """The mapping with its column names as `column_key` spells them, and its values and `ignore` as lists."""
+    """The mapping with its column names as `column_key` spells them, and lists where several may be given."""
     if columns is None:
         return {}
     if not isinstance(columns, Mapping):
@@ -56,7 +59,7 @@ def checked_mapping(columns: Any) -> dict[str, Any]:
         several = list(value) if isinstance(value, list | tuple) else [value]
         if key in VALUE_KEYS:
             mapping[key] = value.split(", ") if isinstance(value, str) else several  # as typed in the form
-        elif key == "ignore":
+        elif key in _LIST_KEYS:
             mapping[key] = [column_key(name) for name in several]
         elif isinstance(value, str | int):
             mapping[key] = column_key(value)
@@ -67,35 +70,13 @@ def checked_mapping(columns: Any) -> dict[str, Any]:
 
 
 def named_columns(mapping: Mapping[str, Any]) -> list[str]:
-    return [name for key, name in mapping.items() if key not in (*VALUE_KEYS, "ignore")] + mapping.get("ignore", [])
-
-
-def mapping_advice(titles: Mapping[str, str]) -> str:
-    """The columns found, and the mapping to write, filled in as far as their names suggest."""
-    prompt = next((titles[name] for name in column_names.PROMPT if name in titles), "...")
-    verdicts = [title for key, title in titles.items() if re.search("win|label|prefer|better|best|choice|vote", key)]
-    scores = [title for key, title in titles.items() if re.search("score|rating", key)]
-    answers = [t for key, t in titles.items() if re.search("resp|answer|output|compl|^[ab]$", key)]
-    first, second, *_ = [title for title in answers if title not in verdicts + scores] + ["...", "..."]
-    named = {"prompt": prompt, "chosen": "...", "rejected": "..."}
-    for key, aliases in (("chosen", column_names.CHOSEN), ("rejected", column_names.REJECTED)):
-        named[key] = next((titles[name] for name in aliases if name in titles), "...")
-    judged = {"prompt": prompt, "answer_a": first, "answer_b": second}
-    if len(scores) == 2 and not verdicts:
-        judged |= {"score_a": scores[0], "score_b": scores[1]}
-    else:
-        judged |= {"winner": verdicts[0] if verdicts else "...", "a_wins": "...", "b_wins": "..."}
-    found = ", ".join(f"`{title:.40}`" for title in list(titles.values())[:40]) or "none"
-    return harmless(
-        f"The columns are: {found}. Say which is which with columns={json.dumps(named, ensure_ascii=False)} or, "
-        f"if a column tells which answer is better, columns={json.dumps(judged, ensure_ascii=False)}."
-    )
+    named = (names for key, names in mapping.items() if key not in VALUE_KEYS)
+    return [name for names in named for name in (names if isinstance(names, list) else [names])]
 
 
 def _check_combination(mapping: dict[str, Any]) -> None:
-    named = named_columns(mapping)
-    for name in named:
-        if named.count(name) > 1:
+    for name, uses in Counter(named_columns(mapping)).items():
+        if uses > 1:
             raise DataError(f"`columns` names `{name}` twice. Give each part a column of its own.")
     groups = [next(key for key in group if key in mapping) for group in _ANSWER_GROUPS if mapping.keys() & set(group)]
     if len(groups) > 1:
@@ -103,5 +84,8 @@ def _check_combination(mapping: dict[str, Any]) -> None:
     judged = mapping.keys() & {"answer_a", "answer_b", "winner", "score_a", "score_b"}
     if judged not in (set(), {"answer_a", "answer_b", "winner"}, {"answer_a", "answer_b", "score_a", "score_b"}):
         raise DataError("`columns` needs `answer_a` and `answer_b`, with either `winner` or `score_a` and `score_b`.")
+    grades = mapping.keys() & {"scores", "ranks"}
+    if len(grades) > 1 or (grades and mapping.keys() & {"chosen", "rejected", "answer_a", "label"}):
+        raise DataError("`columns` takes either `scores` or `ranks`, with `answers` or with a row's only answer.")
     if mapping.keys() & set(VALUE_KEYS) and "winner" not in mapping:
         raise DataError("`columns` gives the values of a winner, so it also needs `winner`, the column to look in.")

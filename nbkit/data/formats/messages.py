@@ -1,27 +1,37 @@
-"""A cell as a list of {role, content}, from any of the ways that people write conversations."""
+"""A cell as a list of messages, from any of the ways that people write conversations.
 
+A message has `role` and `content`. Only where the data gives them, an assistant's also has `reasoning_content` and
+`tool_calls`, and a tool's has `name` and `tool_call_id`.
+"""
+
+import json
 import re
 from typing import Any
 
-from nbkit.data.readers.cells import BadValue, is_blank
+from nbkit.data import column_names
+from nbkit.data.formats.tool_use import as_calls
+from nbkit.data.readers.cells import BadValue, Cells, is_blank, with_numbers
 from nbkit.data.row_log import Dropped
 
-Message = dict[str, str]
+Message = dict[str, Any]
 Turns = list[Message]
+
+REASONING = "reasoning_content"
+REASONING_FIELDS = (REASONING, "thinking", "reasoning")
 
 _ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai"), "assistant"),
     **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("tool", "observation"), "tool"),
+    **dict.fromkeys(("tool", "observation", "function", "tool_response", "function_response", "ipython"), "tool"),
+    **dict.fromkeys(("function_call", "tool_call"), "call"),
 }
-_UNREAD_FIELDS = ("tool_calls", "function_call", "reasoning_content", "reasoning", "thinking")
-_SPELLED_MESSAGES = re.compile(
-    r"""\s*(\[\s*)?\{\s*["'](role|from|messages)["']\s*:"""
-    r"""|\s*(\[\s*)?\{\s*["']\w+["']\s*:(?=.*["'](role|from)["']\s*:\s*["']"""
-    rf"""({"|".join(_ROLES)})["'])""",
-    re.DOTALL | re.IGNORECASE,
-)
+_CONTENT = ("content", "value", "text")
+_CALLS = ("tool_calls", "function_call")
+_TEXT_FIELDS = (*_CONTENT, *column_names.PROMPT)
+_OPENS_OBJECT = re.compile(r"""\s*(\[\s*)?\{\s*["']\w+["']\s*:""")
+_NAMES_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']""", re.IGNORECASE)
+_NAMES_CONTENT = re.compile(rf"""["']({"|".join(_CONTENT + _CALLS)})["']\s*:""", re.IGNORECASE)
 
 
 def message(role: str, content: str) -> Message:
@@ -29,16 +39,16 @@ def message(role: str, content: str) -> Message:
 
 
 def spells_messages(value: Any) -> bool:
-    """Whether this is text that starts like messages in JSON or Python."""
-    return isinstance(value, str) and _SPELLED_MESSAGES.match(value) is not None
+    """Whether this is messages as JSON or Python text, perhaps cut short, and not some other JSON."""
+    if not (isinstance(value, str) and _OPENS_OBJECT.match(value) and _NAMES_ROLE.search(value)):
+        return False
+    return _NAMES_CONTENT.search(value) is not None or not value.rstrip().endswith(("}", "]"))
 
 
 def as_text(value: Any) -> str:
-    if isinstance(value, str):
-        return value
     if isinstance(value, bool):
         return str(value).lower()
-    if isinstance(value, int | float):
+    if isinstance(value, str | int | float):
         return str(value)
     if value is None:
         raise Dropped("null")
@@ -54,11 +64,11 @@ def _block_text(block: dict[str, Any]) -> str:
     return as_text(block.get("value") if block.get("text") is None else block["text"])
 
 
-def as_messages(value: Any, role: str) -> list[Message]:
-    """`role` is who speaks, if the cell is bare text."""
+def as_messages(value: Any, role: str, leftovers: Cells | None = None) -> Turns:
+    """`role` is who speaks, if the cell does not say. `leftovers` collects the keys that were not read."""
+    leftovers = {} if leftovers is None else leftovers
     if isinstance(value, dict) and "messages" in value:
-        if not is_blank(value.get("tools")):
-            raise BadValue("defines tools, which nbkit does not pass to the template. Write them into the messages.")
+        leftovers |= {key: item for key, item in value.items() if key != "messages"}
         value = value["messages"]
     if isinstance(value, dict):
         value = [value]
@@ -69,41 +79,100 @@ def as_messages(value: Any, role: str) -> list[Message]:
     if value and all(
         isinstance(item, dict) and "type" in item and not {"role", "from"} & item.keys() for item in value
     ):
-        return [message(role, as_text(value))]
-    return [_as_message(item) for item in value]
+        value = [{"role": role, "content": value}]
+    turns: Turns = []
+    for item in value:
+        turn, is_call = _as_message(item, role if len(value) == 1 else None, leftovers)
+        if is_call and turns and turns[-1]["role"] == "assistant":  # ShareGPT gives each call a turn of its own
+            turns[-1]["tool_calls"] = turns[-1].get("tool_calls", []) + turn["tool_calls"]
+        else:
+            turns.append(turn)
+    return turns
 
 
-def _as_message(item: Any) -> Message:
+def _as_message(item: Any, default_role: str | None, leftovers: Cells) -> tuple[Message, bool]:
+    """The message, and whether it was written as a turn that is only a call."""
     if item is None:
         raise Dropped("null")
-    if isinstance(item, dict) and not ("role" in item and "content" in item):
-        item = {key.strip().lower(): value for key, value in item.items()}
-    if not isinstance(item, dict) or not item.keys() & {"role", "from"}:
-        raise BadValue(f'holds {item!r:.60}, which is not a message. Write {{"role": ..., "content": ...}}.')
-    speaker = item.get("role") or item.get("from")
+    fields = {key.strip().lower(): value for key, value in item.items()} if isinstance(item, dict) else {}
+    if not fields.keys() & {"role", "from"}:
+        text = next((key for key in _TEXT_FIELDS if key in fields), None)
+        if not (default_role and (text or fields.keys() & _CALLS)):
+            advice = 'Write {"role": ..., "content": ...} or text, or map the path of its text in `columns=`.'
+            raise BadValue(f"holds {item!r:.60}, which is not a message. {advice}")
+        fields["content"] = fields.pop(text or "", None)
+        fields["role"] = default_role
+    if not fields.keys() & {*_CONTENT, *_CALLS}:
+        raise BadValue(f"has a message without `content`: {item!r:.60}. Add it.")
+    speaker = _take(fields, "role", "from")
     role = _ROLES.get(str(speaker).strip().lower())
     if speaker is None:
         raise Dropped("null")
     if role is None:
-        raise BadValue(f"has the unknown role {speaker!r:.40}. Use system, user or assistant.")
-    for name in _UNREAD_FIELDS if len(item) > 2 else ():
-        if not is_blank(item.get(name)):
-            raise BadValue(f"has a message with `{name}`, which nbkit would lose. Write it into the message's content.")
-    if not item.keys() & {"content", "value", "text"}:
-        raise BadValue(f"has a message without `content`: {item!r:.60}. Add it.")
-    return message(
-        role, as_text(next((item[k] for k in ("content", "value", "text") if item.get(k) is not None), None))
-    )
+        raise BadValue(f"has the unknown role {speaker!r:.40}. Use system, user, assistant or tool.")
+    content = next((fields.pop(key) for key in _CONTENT if fields.get(key) is not None), None)
+    if role == "call":
+        turn = _assistant("", {"tool_calls": content or _take(fields, *_CALLS)})
+    elif role == "assistant":
+        turn = _assistant(content, fields)
+    elif role == "tool":
+        blocks = isinstance(content, list) and all(isinstance(block, dict) and "type" in block for block in content)
+        is_json = isinstance(content, dict | list) and not blocks
+        turn = message(role, json.dumps(with_numbers(content), ensure_ascii=False) if is_json else as_text(content))
+        turn |= {key: as_text(value) for key in ("name", "tool_call_id") if (value := _take(fields, key))}
+    else:
+        turn = message(role, as_text(content))
+    leftovers |= {key: value for key, value in fields.items() if not is_blank(value)}
+    return turn, role == "call" and "tool_calls" in turn
 
 
-def as_history(value: Any) -> list[Message]:
+def _assistant(content: Any, fields: Cells) -> Message:
+    thought, calls = _take(fields, *REASONING_FIELDS), as_calls(_take(fields, *_CALLS))
+    if isinstance(content, list):
+        thoughts = [block for block in content if isinstance(block, dict) and block.get("type") in REASONING_FIELDS]
+        content = [block for block in content if block not in thoughts]
+        thought = thought or "".join(
+            as_text(_take(dict(block), *REASONING_FIELDS, *_CONTENT) or "") for block in thoughts
+        )
+    turn = message("assistant", as_text("" if content is None and calls else content))
+    if thought:
+        turn[REASONING] = as_text(thought)
+    if calls:
+        turn["tool_calls"] = calls
+    if str(_take(fields, "weight", "loss")).lower() in ("0", "0.0", "false"):  # OpenAI's and ms-swift's "do not score"
+        turn["weight"] = 0
+    return turn
+
+
+def _take(fields: Cells, *keys: str) -> Any:
+    return next((fields.pop(key) for key in keys if not is_blank(fields.get(key))), None)
+
+
+def as_history(value: Any, leftovers: Cells) -> Turns:
     """Earlier turns, as messages or as Alpaca's [question, answer] lists."""
     if isinstance(value, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in value):
         return [message(role, as_text(text)) for turn in value for role, text in zip(("user", "assistant"), turn)]  # noqa: B905
     if not isinstance(value, list):
         raise BadValue('is not a list of turns. Map it as "prompt" in `columns=`, or leave it out with "ignore".')
-    return as_messages(value, "user")
+    return as_messages(value, "user", leftovers)
+
+
+def is_empty(turn: Message) -> bool:
+    return not turn["content"].strip() and "tool_calls" not in turn
+
+
+def has_reasoning(turn: Message) -> bool:
+    """An empty thought's end follows a tag."""
+    thoughts = (turn["content"].rpartition(closer)[0].rstrip() for closer in ("</think>", "<channel|>"))
+    return REASONING in turn or any(thought and not thought.endswith((">", ">thought")) for thought in thoughts)
+
+
+def said(turn: Message) -> str:
+    """All that a message says, for reading without a chat template."""
+    thought = [f"[reasoning: {turn[REASONING]}]"] if REASONING in turn else []
+    calls = [f"[call: {json.dumps(call['function'], ensure_ascii=False)}]" for call in turn.get("tool_calls", ())]
+    return " ".join(filter(None, [*thought, turn["content"], *calls]))
 
 
 def written_out(turns: Turns) -> str:
-    return "\n".join(f"{turn['role']}: {turn['content']}" for turn in turns)
+    return "\n".join(f"{turn['role']}: {said(turn)}" for turn in turns)

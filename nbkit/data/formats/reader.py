@@ -1,15 +1,22 @@
 """A source as a stream of examples. Only the first rows, which show the layout, are held at once."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from itertools import chain, groupby, islice
 from typing import Any
 
 from nbkit.data import column_names
 from nbkit.data.example import Conversation
+from nbkit.data.formats import winners
+from nbkit.data.formats.advice import mapping_advice
 from nbkit.data.formats.convert import convert
-from nbkit.data.formats.layouts import Layout, recognise
-from nbkit.data.formats.mapping import checked_mapping, mapping_advice, named_columns
-from nbkit.data.readers.cells import BadValue, Cells, column_key
+from nbkit.data.formats.layouts import Layout, Unclear, recognise
+from nbkit.data.formats.mapping import checked_mapping, named_columns
+from nbkit.data.formats.messages import has_reasoning
+from nbkit.data.formats.nested import parents, with_paths
+from nbkit.data.formats.scored_rows import ScoredRows
+from nbkit.data.readers.cells import MAX_COLUMNS, TOO_WIDE, BadValue, Cells, column_key
 from nbkit.data.readers.rows import Row, name_of, read_rows
 from nbkit.data.report import describe_drops
 from nbkit.data.row_log import Dropped, RowLog
@@ -20,12 +27,14 @@ _SAMPLE_ROWS = 100
 
 
 class ExampleReader:
-    """Iterate to read. `layout` and `row_log` then describe the latest pass.
+    """Iterate to read. `layout`, `row_log`, `holding` and `sample_row` then describe the latest pass.
 
     `takes` is what the method needs; with None, every layout is accepted.
     """
 
     layout: Layout
+    holding: Counter[str]  # how many examples have reasoning, and how many tools
+    sample_row: int  # the first with the most of those
 
     def __init__(
         self,
@@ -41,48 +50,63 @@ class ExampleReader:
         self.row_log = RowLog()
         self._source, self._split, self._max_samples, self.takes = source, split, max_samples, takes
         self._mapping = checked_mapping(columns)
-        self._expected = column_names.KNOWN | set(named_columns(self._mapping))
+        self._named = set(named_columns(self._mapping))
+        roots = {parent for name in self._named for parent in parents(name.replace("[", "."))}
+        self._expected = column_names.KNOWN | self._named
+        self._opened = {*column_names.CONTAINERS, *roots}
         self._titles: dict[str, str] = {}
         self._keys: dict[tuple[str, ...], list[str]] = {}
+        self._own_keys: set[str] = set()
+        self._sample: list[Cells] = []
 
     def __iter__(self) -> Iterator[Conversation]:
-        self.row_log = RowLog()
-        rows = read_rows(self._source, self._split, self.row_log, self._expected, few=self._max_samples is not None)
-        kept = 0
-        for row, cells in chain.from_iterable(
-            self._with_layout(file) for _, file in groupby(rows, lambda row: row.file)
-        ):
-            try:
-                yield convert(row.number, cells, self.layout, self.takes == "answers", self.row_log)
-            except Dropped as reason:
-                self.row_log.drop(str(reason), row.number)
-                continue
-            except BadValue as error:
-                raise DataError(f"{row.place}: {error}") from None
-            kept += 1
-            if kept == self._max_samples:
-                return
+        self.row_log, self.holding = RowLog(), Counter()
+        most = -1
+        for example in islice(self._examples(), self._max_samples):
+            features = _features(example)
+            self.holding.update(features)
+            if len(features) > most:
+                most, self.sample_row = len(features), example.row
+            yield example
         if not self._titles:
             sliced = f" in the split {self._split}" if self._split else ""
             raise DataError(f"There are no rows in {self.name}{sliced}. Check that it is the data you meant.")
-        if not kept:
-            raise DataError(
-                f"Every row of {self.name} was dropped: {describe_drops(self.row_log.drops())}. "
-                + mapping_advice(self._titles)
-            )
+        if most < 0:
+            raise self._advised(f"Every row of {self.name} was dropped: {describe_drops(self.row_log.drops())}.")
+
+    def _examples(self) -> Iterator[Conversation]:
+        rows = read_rows(self._source, self._split, self.row_log, self._expected, few=self._max_samples is not None)
+        files = (self._with_layout(file) for _, file in groupby(rows, lambda row: row.file))
+        best_only = self.takes == "answers"
+        with closing(ScoredRows()) as scored:
+            for row, cells in chain.from_iterable(files):
+                try:
+                    example = convert(row.number, cells, self.layout, best_only, self.row_log)
+                    if self.layout.shape == "scored":
+                        scored.add(example, self.layout.sign * winners.score(cells, self.layout.grades[0]))
+                    else:
+                        yield example
+                except Dropped as reason:
+                    self.row_log.drop(str(reason), row.number)
+                except BadValue as error:
+                    raise DataError(f"{row.place}: {error}") from None
+            yield from scored.examples(best_only, self.row_log)
 
     def _with_layout(self, rows: Iterator[Row]) -> Iterator[tuple[Row, Cells]]:
         """One file's rows, with `layout` kept right for each."""
-        self._titles, self._keys = {}, {}
-        first = list(islice(rows, _SAMPLE_ROWS))
-        sample = [self._keyed(row) for row in first]
-        self._recognise(sample, first[0].file)
-        for row in chain(first, rows):
+        self._titles, self._keys, self._own_keys = {}, {}, set()
+        first = [(row, self._keyed(row)) for row in islice(rows, _SAMPLE_ROWS)]
+        self._sample = [cells for _, cells in first]
+        self._recognise(self._sample, first[0][0].file)
+        yield from ((row, self.layout.lifted(cells)) for row, cells in first)
+        for row in rows:
             known = len(self._titles)
             cells = self._keyed(row)
-            if len(self._titles) > known:  # in JSON, a column such as `system` may first appear anywhere
-                self._recognise([*sample, cells], row.file)
-            yield row, cells
+            # In JSON, a column such as `system` may first appear anywhere.
+            news = islice(reversed(self._titles), len(self._titles) - known)
+            if any(name.rpartition(".")[2] in column_names.NOTICED for name in news):
+                self._recognise([*self._sample, cells], row.file)
+            yield row, self.layout.lifted(cells)
 
     def _keyed(self, row: Row) -> Cells:
         titles = tuple(row.cells)
@@ -93,16 +117,46 @@ class ExampleReader:
                 self._titles.setdefault(key, title)
                 if key in self._expected and keys.count(key) > 1:
                     raise DataError(f"There is more than one column named `{key}` in {row.file}. Rename one.")
+            self._own_keys.update(keys)
+            if len(self._own_keys) > MAX_COLUMNS:
+                raise DataError(f"{row.file} {TOO_WIDE}")
             if len(self._keys) < 1000:
                 self._keys[titles] = keys
-        return dict(zip(keys, row.cells.values(), strict=True))
+        cells = with_paths(dict(zip(keys, row.cells.values(), strict=True)), self._opened, self._named)
+        if len(cells) > len(keys) and len(self._titles) < MAX_COLUMNS:
+            self._titles |= {path: path for path in cells if path not in self._titles}
+        return cells
 
     def _recognise(self, sample: list[Cells], file: str) -> None:
-        self.layout = layout = recognise(self._titles, sample, self._mapping, file)
+        try:
+            self.layout = layout = recognise(self._titles, sample, self._mapping, file)
+        except Unclear as doubt:
+            raise self._advised(str(doubt)) from None
+        for note in layout.notes:
+            self.row_log.note(note)
+        if layout.shape == "scored" and not self._mapping.keys() & {"scores", "ranks"} and not self._compares(sample):
+            self.row_log.note(f"Every answer in {file} is used, whatever its `{layout.grades[0]}`.")
+            layout.name, layout.shape = "one answer a row", "single"
         if layout.paired or self.takes == "answers" or (layout.shape == "labelled" and self.takes != "pairs"):
             return
         takers = 'method="kto" (or "sft", on the good answers)' if layout.shape == "labelled" else 'method="sft"'
         problem = f"Only one answer a row was found in {file}, which {takers} trains on."
         if self.takes is not None:
-            raise DataError(f"{problem} Or does it hold pairs? {mapping_advice(self._titles)}")
+            raise self._advised(f"{problem} Or does it hold pairs?")
         self.row_log.note(problem)
+
+    def _compares(self, sample: list[Cells]) -> bool:
+        """Whether a score beside a lone answer is there to compare it with others."""
+        if self.takes is not None:
+            return self.takes != "answers"
+        prompts = {repr(self.layout.lifted(cells).get(self.layout.prompt or "", at)) for at, cells in enumerate(sample)}
+        return len(prompts) < len(sample)
+
+    def _advised(self, problem: str) -> DataError:
+        return DataError(f"{problem} {mapping_advice(self._titles, self._sample)}")
+
+
+def _features(example: Conversation) -> list[str]:
+    answered = list(chain(*example.answers))
+    uses_tools = example.tools or any("tool_calls" in turn for turn in (*example.prompt, *answered))
+    return ["reasoning"] * any(map(has_reasoning, answered)) + ["tools"] * bool(uses_tools)

@@ -6,13 +6,19 @@ import re
 from nbkit.data.formats.messages import Turns, message
 
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+# ChatML and Phi-4, Llama 3, Gemma, gpt-oss, Granite, Zephyr and DeepSeek, Cohere, Mistral
 _TURN = re.compile(
-    r"<\|im_start\|>(\w+)\n|<\|start_header_id\|>(\w+)<\|end_header_id\|>\n*|<start_of_turn>(\w+)\n"
-    r"|<\|(system|user|assistant)\|>\n?|(\[/?INST\]) ?"
+    r"<\|im_start\|>(\w+)(?:\n|<\|\w*sep\|>)|<\|start_header_id\|>(\w+)<\|end_header_id\|>\n*"
+    r"|(?:<start_of_turn>|<\|turn>)(\w+)\n|<\|start\|>(\w+)(?:<\|channel\|>final)?<\|message\|>"
+    r"|<\|start_of_role\|>(\w+)<\|end_of_role\|>|<[|｜]([Ss]ystem|[Uu]ser|[Aa]ssistant)[|｜]>\n?"
+    r"|<\|START_OF_TURN_TOKEN\|><\|(\w+)_TOKEN\|>(?:<\|START_RESPONSE\|>)?|(\[/?INST\]) ?"
 )
-_TURN_ROLES = {"system": "system", "user": "user", "[INST]": "user", "tool": "tool"}
-_STARTS = r"(?:<s>|<bos>|<\|begin_of_text\|>)"
-_ENDS = r"(?:</s>|<eos>|<end_of_turn>|<\|(?:im_end|eot_id|end|endoftext|end_of_text)\|>)"
+_TURN_ROLES = {"system": "system", "developer": "system", "user": "user", "[inst]": "user", "tool": "tool"}
+_STARTS = r"(?:<s>|<bos>|<BOS_TOKEN>|<\|begin_of_text\|>|<｜begin▁of▁sentence｜>)"
+_ENDS = (
+    r"(?:</s>|<eos>|<end_of_turn>|<turn\|>|<｜end▁of▁sentence｜>"
+    r"|<\|(?:im_end|eot_id|end|return|endoftext|end_of_text|END_RESPONSE|END_OF_TURN_TOKEN)\|>)"
+)
 _TEMPLATED = re.compile(rf"\s*{_STARTS}*\s*(?:{_TURN.pattern})")
 _ANY_MARK = re.compile(f"{_ENDS}|{_TURN.pattern}")
 _END = re.compile(rf"(?:{_ENDS}|{_STARTS})\Z")
@@ -45,10 +51,13 @@ def parse_templated(text: str) -> Turns:
     marks = list(_TURN.finditer(text))
     ends = [mark.start() for mark in marks[1:]] + [len(text)]
     turns = [
-        message(_TURN_ROLES.get(mark[mark.lastindex or 0], "assistant"), without_end_marks(text[mark.end() : end]))
-        for mark, end in zip(marks, ends, strict=True)
+        message(_role(mark), without_end_marks(text[mark.end() : end])) for mark, end in zip(marks, ends, strict=True)
     ]
     return [turn for turn in turns if turn["content"]]
+
+
+def _role(mark: re.Match[str]) -> str:
+    return _TURN_ROLES.get(mark[mark.lastindex or 0].lower(), "assistant")
 
 
 def from_whole_texts(prompt: Turns | None, answers: list[Turns]) -> tuple[Turns | None, list[Turns]]:
@@ -58,9 +67,9 @@ def from_whole_texts(prompt: Turns | None, answers: list[Turns]) -> tuple[Turns 
     if shared and (not prompt or (question and question.strip() in shared[0])):
         question = shared[0]
         prompt = [message("user", question)]
-        answers = [[message("assistant", text)] for text in shared[1 : 1 + len(texts)]]
+        answers = [[{**turns[0], "content": text}] for turns, text in zip(answers, shared[1:], strict=False)]
     if is_transcript(question) and question.rstrip().endswith("\n\nAssistant:"):
-        answers = [[message(turn["role"], turn["content"].removeprefix(" ")) for turn in turns] for turns in answers]
+        answers = [[{**turn, "content": turn["content"].removeprefix(" ")} for turn in turns] for turns in answers]
         return _parse_transcript(question.rstrip())[:-1], answers
     return prompt, answers
 
@@ -76,8 +85,7 @@ def _split_shared(chosen: str, rejected: str) -> tuple[str, str, str] | None:
     """
     shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (these are not paths)
     if is_templated(shared):
-        roles = ((mark.end(), mark[mark.lastindex or 0]) for mark in _TURN.finditer(shared))
-        ends = [end for end, role in roles if role not in _TURN_ROLES]
+        ends = [mark.end() for mark in _TURN.finditer(shared) if _role(mark) == "assistant"]
     elif is_transcript(shared):
         ends = [mark.end() for mark in re.finditer("\n\nAssistant:", shared)]
     else:

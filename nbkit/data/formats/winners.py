@@ -1,16 +1,21 @@
-"""Which of two answers is the better, by each convention. A judge says whether the first is, or drops the row."""
+"""Which answer is the better, by each convention. A judge says whether the first of two is, or drops the row.
+
+A cell may hold a list, an item for each annotator: votes are counted, and scores averaged.
+"""
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
+from nbkit.data.formats.nested import leaves, unspelled
 from nbkit.data.readers.cells import BadValue, Cells, column_key, is_blank
 from nbkit.data.row_log import Dropped
 
 Judge = Callable[[Cells], bool]
 
-_TIES = re.compile(r"tie.*|draw|equal|same|both.*|neither")
+TIES = re.compile(r"tie.*|draw|equal|same|both.*|neither")
 _MISSING = ("nan", "na", "n/a", "#n/a", "null", "none")
 _TRUE = ("true", "yes", "y", "good", "desirable", 1)
 _FALSE = ("false", "no", "n", "bad", "undesirable", 0, -1)
@@ -26,25 +31,54 @@ def comparable(value: Any) -> Any:
     return number if math.isfinite(number) else text.lower()
 
 
-def _label(cells: Cells, column: str) -> Any:
-    label = comparable(cells.get(column))
-    if is_blank(cells.get(column)) or label in _MISSING:
+def _is_missing(value: Any) -> bool:
+    return is_blank(value) or comparable(value) in _MISSING
+
+
+def mean_score(value: Any, column: str) -> float | None:
+    given = [comparable(item) for item in leaves(unspelled(value)) if not _is_missing(item)]
+    given = [{"true": 1.0, "false": 0.0}.get(item, item) for item in given]
+    if isinstance(value, dict) or not all(isinstance(item, float) for item in given):
+        raise BadValue(f"`{column}` is {value!r:.40}, where a number such as 7.5 is needed. Correct it.")
+    return fmean(given) if given else None
+
+
+def score(cells: Cells, column: str) -> float:
+    number = mean_score(cells.get(column), column)
+    if number is None:
         raise Dropped("null label")
-    return label
-
-
-def _number(cells: Cells, column: str) -> float:
-    number = _label(cells, column)
-    if not isinstance(number, float):
-        raise BadValue(f"`{column}` is {cells[column]!r:.40}, where a number such as 7.5 is needed. Correct it.")
     return number
 
 
+def best_and_worst(scores: Sequence[float]) -> list[int]:
+    if len(scores) < 2:
+        raise Dropped("only one answer")
+    if max(scores) == min(scores):
+        raise Dropped("tie")
+    return [scores.index(max(scores)), scores.index(min(scores))]
+
+
 def is_true(cells: Cells, column: str) -> bool:
-    label = _label(cells, column)
-    if label not in _TRUE + _FALSE:
+    if _is_missing(cells.get(column)):
+        raise Dropped("null label")
+    if (label := comparable(cells[column])) not in _TRUE + _FALSE:
         raise BadValue(f"`{column}` is {cells[column]!r:.40}. Write true or false, or 1 or 0.")
     return label in _TRUE
+
+
+def votes(cells: Cells, column: str) -> list[Any]:
+    cast = list(leaves(unspelled(cells.get(column))))
+    parent, _, name = column.rpartition(".")
+    if name == "value" and f"{parent}.rank" in cells:  # Argilla's rankings: the vote is for what has rank 1
+        return [
+            vote for vote, rank in zip(cast, leaves(cells[f"{parent}.rank"]), strict=False) if comparable(rank) == 1
+        ]
+    return cast
+
+
+def bare_name(name: Any) -> str:
+    """In which "Answer 1" names the column `data.answer1`."""
+    return column_key(name).rpartition(".")[2].replace("_", "")
 
 
 def _first_is_higher(first: float, second: float) -> bool:
@@ -54,12 +88,12 @@ def _first_is_higher(first: float, second: float) -> bool:
 
 
 def by_scores(first: str, second: str) -> Judge:
-    return lambda cells: _first_is_higher(_number(cells, first), _number(cells, second))
+    return lambda cells: _first_is_higher(score(cells, first), score(cells, second))
 
 
 def by_sign(column: str) -> Judge:
     """Negative means the first."""
-    return lambda cells: _first_is_higher(0, _number(cells, column))
+    return lambda cells: _first_is_higher(0, score(cells, column))
 
 
 def by_flags(*columns: str) -> Judge:
@@ -78,23 +112,33 @@ def by_winner(mapping: Mapping[str, Any]) -> Judge:
     """Labels that name an answer need no explaining. Numbers do: 1 can be the first or the second."""
     column = mapping["winner"]
     meanings: dict[Any, str] = {}
+    names: dict[str, str] = {}
     if not mapping.keys() & {"a_wins", "b_wins"}:
-        for side, other in ("ab", "ba"):
-            meanings[mapping[f"answer_{side}"]] = f"{side}_wins"
+        for side, other, place, opposite in (("a", "b", "left", "right"), ("b", "a", "right", "left")):
             # With answer_a mapped to response_b, a bare "a" could mean either.
-            if not re.search(f"(^|_){other}$", mapping[f"answer_{side}"]):
+            if not re.search(f"(^|[._]){other}$|{opposite}", mapping[f"answer_{side}"]):
                 meanings |= {f"{noun}{side}": f"{side}_wins" for noun in ("", "model_", "answer_", "response_")}
+                meanings[place] = f"{side}_wins"
+        names = {bare_name(mapping[f"answer_{side}"]): f"{side}_wins" for side in "ab"}
+        names = {name: key for name, key in names.items() if len(names) == 2 and not name.isdigit()}
     for key in ("a_wins", "b_wins", "tie"):
         meanings |= {comparable(value): key for value in mapping.get(key, [])}
 
+    def meaning_of(vote: Any) -> str | None:
+        meaning = meanings.get(comparable(vote)) or names.get(bare_name(vote))
+        if meaning or _is_missing(vote):
+            return meaning
+        if TIES.fullmatch(str(comparable(vote))):
+            return "tie"
+        raise BadValue(
+            f"`{column}` is {vote!r:.40}, and conventions differ on what that means. Say which value is which in "
+            '`columns`, for example "a_wins": 1, "b_wins": 2, "tie": 0. Each may be a list.'
+        )
+
     def judge(cells: Cells) -> bool:
-        label = comparable(cells.get(column))
-        meaning = meanings.get(label) or ("tie" if _TIES.fullmatch(str(_label(cells, column))) else None)
-        if meaning is None:
-            raise BadValue(
-                f"`{column}` is {cells[column]!r:.40}, and conventions differ on what that means. Say which value is "
-                'which in `columns`, for example "a_wins": 1, "b_wins": 2, "tie": 0. Each may be a list.'
-            )
-        return _first_is_higher(meaning == "a_wins", meaning == "b_wins")
+        cast = list(filter(None, map(meaning_of, votes(cells, column))))
+        if not cast:
+            raise Dropped("null label")
+        return _first_is_higher(cast.count("a_wins"), cast.count("b_wins"))
 
     return judge

@@ -7,6 +7,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from nbkit.data.column_names import CONTAINERS
+from nbkit.data.formats.nested import with_paths
 from nbkit.data.readers.in_memory import read_memory, splits_in
 from nbkit.data.readers.local_files import SPLIT_LIST, data_files
 from nbkit.data.readers.rows import read_rows
@@ -57,7 +59,7 @@ def fingerprint(source: str) -> str:
 
 
 def peek_columns(source: Any, split: str | None = None) -> list[str]:
-    """The column names in the first rows."""
+    """The column names in the first rows, and the paths of what is nested in them."""
     unsliced = split and re.sub(r"\[.*?\]", "", split)
     rows = islice(read_rows(source, unsliced, RowLog(), few=True), 20)
-    return list(dict.fromkeys(name for row in rows for name in row.cells))
+    return list(dict.fromkeys(name for row in rows for name in with_paths(dict(row.cells), CONTAINERS, ())))

@@ -1,4 +1,4 @@
-"""Examples as token ids, split where TRL's DPOTrainer splits them, and fitted to a length."""
+"""Examples as token ids, split at the end of the generation prompt, and fitted to a length."""
 
 import os
 from bisect import bisect_left
@@ -7,10 +7,12 @@ from dataclasses import replace
 
 from nbkit.data.example import Conversation, Tokens
 from nbkit.data.row_log import Dropped, RowLog
+from nbkit.data.tokenize.chat import Chat
 from nbkit.data.tokenize.rendering import Renderer, Texts
-from nbkit.data.tokenize.templates import Chat
+from nbkit.errors import DataError
 
 CUT = "the pair is over the length limit and was cut: old turns first, then the middle of the prompt, then of answers."
+_STRADDLING = 4  # at most so many of a prompt's last tokens merge with an answer's first
 
 
 class Encoder:
@@ -18,7 +20,7 @@ class Encoder:
         self.every_turn = every_turn  # whether earlier assistant turns are scored
         self.chat, self.limit, self.cut, self.row_log = chat, limit, cut, row_log
         self.renderer = Renderer(chat, row_log)
-        self.ending_length = len(chat.encode([chat.ending])[0])
+        self.ending_length = len(chat.encode([self.renderer.ending])[0])
 
     def encode(self, examples: list[Conversation]) -> Iterator[tuple[Conversation, Tokens, Tokens | None]]:
         """Each usable example, its whole ids, and the ids to train on: None if it was dropped for its length."""
@@ -43,22 +45,26 @@ class Encoder:
                 yield example, ids, None
 
     def _split(self, example: Conversation, texts: Texts, prompt: list[int], wholes: list[list[int]]) -> Tokens:
-        """The answers start where the prompt alone and the whole conversations first differ."""
-        length = len(os.path.commonprefix([prompt, *wholes]))  # noqa: RUF071 (it takes any sequences)
-        if not all(whole.startswith(texts.prompt) for whole in texts.wholes):
-            self.row_log.flag(
-                "the chat template writes the prompt differently once an answer follows, as thinking models' do. "
-                "Scoring starts where the two differ.",
-                example.row,
+        """The renderer's rule was kept in text. Here it is checked on the ids, which are what is trained on."""
+        length = min(len(prompt) if whole[: len(prompt)] == prompt else _shared(prompt, whole) for whole in wholes)
+        ids = example.rewritten(prompt[:length], (whole[length:] for whole in wholes))
+        # A merged token is scored, as in TRL, unless that would score part of a think block.
+        if len(prompt) - length > (0 if self.renderer.thinking.split_cue(texts.prompt)[1] else _STRADDLING):
+            ids = ids.rewritten(prompt, self.chat.encode([whole[len(texts.prompt) :] for whole in texts.wholes]))
+        ends = (answer[-self.ending_length - _STRADDLING :] for answer in ids.answers)
+        if any(set(end).isdisjoint(self.chat.stop_ids) for end in ends):
+            raise DataError(
+                f"Row {example.row}: the tokenizer does not read the end of an answer as a stop token. "
+                "Set `eos_token` to a special token of this model."
             )
-        return example.rewritten(prompt[:length], (whole[length:] for whole in wholes))
+        return replace(ids, tools=())
 
     def _with_earlier(self, example: Conversation, text: str, ids: Tokens) -> Tokens:
         """A tokenizer starts afresh at a stop token, so each turn is found by encoding from the stop before it."""
         spans, character, position = [], 0, 0
         for start, end in self.renderer.earlier_turns(example, text) if self.every_turn else ():
             opened, whole = self.chat.encode([text[character:start], text[character:end]])
-            spans.append((position + len(os.path.commonprefix([opened, whole])), position + len(whole)))  # noqa: RUF071
+            spans.append((position + _shared(opened, whole), position + len(whole)))
             character, position = end - len(self.chat.decode(whole[-1:])), position + len(whole) - 1
         return replace(ids, earlier=tuple(spans))
 
@@ -104,6 +110,10 @@ class Encoder:
             starts, True, hi=len(starts) - 1, key=lambda start: from_turn(start)[2].longest <= limit
         )
         return from_turn(starts[first_fit])
+
+
+def _shared(first: list[int], second: list[int]) -> int:
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (it takes any sequences)
 
 
 def _without_middle(ids: list[int], size: int, head_share: float, least_tail: int = 1) -> list[int]:

@@ -1,26 +1,27 @@
 """Everything that a run needs from its data, written once, before the ranks start."""
 
+import json
 from array import array
 from collections.abc import Mapping
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from nbkit.config import Config, method_of
 from nbkit.data.example import Tokens
-from nbkit.data.formats.messages import written_out
+from nbkit.data.formats.messages import message, said, written_out
 from nbkit.data.formats.reader import ExampleReader
 from nbkit.data.length_figures import describe_lengths, describe_limits, length_bias
 from nbkit.data.report import DataReport, Span, describe_drops
+from nbkit.data.tokenize.chat import Chat
 from nbkit.data.tokenize.holdout import held_out
 from nbkit.data.tokenize.prepared import examples_in
+from nbkit.data.tokenize.template_defaults import set_switches
+from nbkit.data.tokenize.thinking import Thinking
 from nbkit.errors import DataError
 from nbkit.system.files import write_json
-
-if TYPE_CHECKING:
-    from nbkit.data.tokenize.templates import Chat
 
 
 def prepare_data(config: Config, tokenizer_dir: Path, model_dir: Path, context: int | None, into: Path) -> DataReport:
@@ -33,6 +34,7 @@ def prepare_data(config: Config, tokenizer_dir: Path, model_dir: Path, context: 
 
     reader = ExampleReader(config.data, config.split, config.columns, config.max_samples, method_of(config).takes)
     chat = load_chat(config, Path(tokenizer_dir), Path(model_dir))
+    think_if_the_data_does(reader, chat)
     limit = min(filter(None, (config.max_length, context)), default=None)
     warnings = list(chat.warnings)
     if config.max_length and limit != config.max_length:
@@ -55,7 +57,9 @@ def prepare_data(config: Config, tokenizer_dir: Path, model_dir: Path, context: 
         raise DataError(f"Cannot write the tokens ({error}). Free some disk, or point NBKIT_CACHE elsewhere.") from None
     if config.eval_fraction and not held.any():
         warnings.append("There are too few different prompts to hold any out, so there is no evaluation.")
-    (sample,) = examples_in(table[[int(held.argmin())]])
+    preferred = np.flatnonzero(table.data["row"].to_numpy() == reader.sample_row)
+    is_plain = not (reader.holding and preferred.size)
+    (sample,) = examples_in(table[[int(held.argmin() if is_plain else preferred[0])]])
     report = DataReport(
         source=reader.name,
         layout=reader.layout.name,
@@ -66,6 +70,7 @@ def prepare_data(config: Config, tokenizer_dir: Path, model_dir: Path, context: 
         max_length=limit,
         cut_count=tokens.row_log.totals.get(CUT, 0),
         limits=describe_limits(tokens.lengths, limit),
+        holding=dict(reader.holding),
         sample_row=sample.row,
         sample=_as_the_model_sees(sample, chat),
         warnings=reader.row_log.warnings() + warnings + tokens.row_log.warnings() + length_bias(tokens.lengths),
@@ -75,7 +80,17 @@ def prepare_data(config: Config, tokenizer_dir: Path, model_dir: Path, context: 
     return report
 
 
-def _as_the_model_sees(ids: Tokens, chat: "Chat") -> dict[str, list[Span]]:
+def think_if_the_data_does(reader: ExampleReader, chat: Chat) -> None:
+    switch = Thinking(chat).dormant_switch()
+    if switch and any(reader.holding["reasoning"] for _ in reader):
+        set_switches(chat, {switch: True})
+        chat.warnings.append(
+            f"The answers have reasoning, so the chat template's `{switch}` is now on, also in the saved tokenizer. "
+            f'To leave the reasoning out, set chat_template_kwargs={{"{switch}": False}}.'
+        )
+
+
+def _as_the_model_sees(ids: Tokens, chat: Chat) -> dict[str, list[Span]]:
     def spans(whole: list[int]) -> list[Span]:
         edges = pairwise((0, *chain(*ids.earlier), len(ids.prompt), len(whole)))
         return [Span(stretch(whole, start, end), at % 2 == 1) for at, (start, end) in enumerate(edges)]
@@ -88,15 +103,23 @@ def _as_the_model_sees(ids: Tokens, chat: "Chat") -> dict[str, list[Span]]:
 
 
 def report_without_model(
-    source: Any, split: str | None, columns: Mapping[str, Any] | None, max_samples: int | None = None
+    source: Any,
+    split: str | None,
+    columns: Mapping[str, Any] | None,
+    max_samples: int | None = None,
+    system_prompt: str | None = None,
 ) -> DataReport:
     """The report with lengths in characters. It needs no tokenizer, and holds none of the text."""
     reader = ExampleReader(source, split, columns, max_samples, None)
-    numbers, first = array("q"), None
+    numbers, sample = array("q"), None
     for example in reader:
-        first = first or example
-        numbers.extend((example.row, *(sum(len(turn["content"]) for turn in turns) for turns in example.columns)))
-    assert first is not None  # the reader refuses a source without pairs
+        if system_prompt and example.prompt[0]["role"] != "system":
+            example = example.rewritten([message("system", system_prompt), *example.prompt], example.answers)
+        if example.row == reader.sample_row:
+            sample = example
+        numbers.extend((example.row, *(sum(len(said(turn)) for turn in turns) for turns in example.columns)))
+    assert sample is not None  # the reader refuses a source without pairs
+    tools = "".join(f"[tool: {json.dumps(tool['function'], ensure_ascii=False)}]\n" for tool in sample.tools)
     lengths = np.frombuffer(numbers, dtype=np.int64).reshape(-1, 4)
     return DataReport(
         source=reader.name,
@@ -105,10 +128,11 @@ def report_without_model(
         train_count=len(lengths),
         eval_count=0,
         dropped=reader.row_log.drops(),
-        sample_row=first.row,
+        holding=dict(reader.holding),
+        sample_row=sample.row,
         sample={
-            side: [Span(written_out(first.prompt) + "\n", False), Span(written_out(answer), True)]
-            for side, answer in first.sides.items()
+            side: [Span(tools + written_out(sample.prompt) + "\n", False), Span(written_out(answer), True)]
+            for side, answer in sample.sides.items()
         },
         warnings=reader.row_log.warnings() + length_bias(lengths),
         **describe_lengths(lengths),

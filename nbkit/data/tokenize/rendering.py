@@ -1,15 +1,28 @@
-"""An example as the texts that the tokenizer gets: templated once, with one start token and one end token."""
+"""An example as the texts that the tokenizer gets.
 
+One rule holds for every template: the prompt is the generation prompt, and an answer is what the model must generate
+after it, up to and including one stop. So an answer is cut out of the whole conversation and put after that prompt.
+"""
+
+import os
 import re
+from collections import Counter
+from functools import cached_property
 from typing import NamedTuple
 
 from nbkit.data.example import Conversation
-from nbkit.data.formats.messages import Message, Turns, message
-from nbkit.data.formats.transcripts import is_templated, parse_templated, without_end_marks
+from nbkit.data.formats.messages import REASONING, Turns, message
 from nbkit.data.row_log import Dropped, RowLog
-from nbkit.data.tokenize.templates import QUESTION, SYSTEM, Chat
+from nbkit.data.tokenize.chat import QUESTION, Chat
+from nbkit.data.tokenize.thinking import Thinking
+from nbkit.data.tokenize.tool_turns import ToolStyle, tool_parts, tool_style
+from nbkit.data.tokenize.untemplating import Untemplater
 
-_TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
+_UNSCORED_THOUGHT = (
+    "the answers have no reasoning, so the template's empty think block counts as prompt and is not scored. The model "
+    'will go on thinking; to have it answer as it was trained, set chat_template_kwargs={"enable_thinking": False}.'
+)
+_SWITCHED_OFF = "the answers' reasoning was left out, since the chat template's thinking is off."
 
 
 class Texts(NamedTuple):
@@ -20,107 +33,152 @@ class Texts(NamedTuple):
 class Renderer:
     def __init__(self, chat: Chat, row_log: RowLog) -> None:
         self.chat, self.row_log = chat, row_log
-        self.bos = chat.tokenizer.bos_token or ""
-        self.stops = tuple(filter(None, (chat.decode([number]) for number in chat.stop_ids)))
-        question = [message("user", QUESTION)]
-        opened = chat.render(question, open_answer=True)
-        self.after_question = opened.rpartition(QUESTION)[2]
-        starts = [opened, chat.render([message("system", SYSTEM), *question], True) if chat.takes_system else ""]
-        tags = [_TAG.match(text.removeprefix(self.bos).lstrip()) for text in starts]
-        # SmolLM2's start token also opens each turn.
-        self.bos_opens_turns = bool(self.bos) and self.bos in self.after_question
-        self.openings = (self.bos,) if self.bos_opens_turns else tuple(tag[0] for tag in tags if tag)
-        self.start = self.bos if opened.startswith(self.bos) and not self.bos_opens_turns else ""
+        self.thinking = Thinking(chat)
+        self.tidy = Untemplater(chat, self.thinking, row_log).plain
+        self._stop = re.compile("|".join(map(re.escape, chat.stops)))
+        self.ending = self._through(chat.ending, self._stop.search(chat.ending))
 
-    def tidy(self, example: Conversation) -> Conversation:
-        """The example without what the template would add again."""
-        row, prompt, answers = example.row, example.prompt, list(example.answers)
-        text = prompt[-1]["content"]
-        if not self._is_rendered(prompt) and prompt[-1]["role"] == "user" and is_templated(text):
-            turns = parse_templated(text)
-            if len(prompt) == 1 + (prompt[0]["role"] == "system") and turns:
-                self.row_log.flag("the text had chat template marks, which were replaced with this model's.", row)
-                prompt = prompt[:-1] + turns
-                answers = [[message(t["role"], without_end_marks(t["content"])) for t in answer] for answer in answers]
-        if not self._is_rendered(prompt):
-            prompt = [self._without_marks(turn, row) for turn in prompt]
-        answers = [[self._without_marks(turn, row) for turn in answer] for answer in answers]
-        if any(not answer[-1]["content"].strip() for answer in answers):
-            raise Dropped("empty answer")
-        return example.rewritten(prompt, answers)
+    def generation_prompt(self, example: Conversation) -> str:
+        if parts := tool_parts(example):
+            self._tool_style.check(example, parts)
+        return self._render(example, [], open_answer=True)
 
     def render(self, example: Conversation) -> Texts:
-        answers = example.answers
-        if self._is_rendered(example.prompt):
-            if any(len(answer) > 1 for answer in answers):
-                raise Dropped("several turns after a templated prompt")
-            self.row_log.flag("the text already has this model's chat template, so it is used as it is.", example.row)
-            return self._as_written(example.prompt[0]["content"], [answer[-1]["content"] for answer in answers])
-        prompt = example.prompt
-        if not self.chat.takes_system and any(turn["role"] == "system" for turn in prompt):
-            self.row_log.flag("the system message joined the user's, since the chat template takes none.", example.row)
-            prompt = _fold_system(prompt)
-        try:
-            texts = Texts(self.chat.render(prompt, True), [self.chat.render(prompt + answer) for answer in answers])
-        except Exception as error:  # a template can raise anything
-            self.row_log.note(f"The chat template refused some rows: {error!s:.200}")
-            raise Dropped("refused by the chat template") from None
-        for answer, whole in zip(answers, texts.wholes, strict=True):
-            opening = answer[-1]["content"].strip().removeprefix("<think>").partition("</think>")[0].strip()[:24]
-            if opening not in whole:
-                self.row_log.flag("the chat template leaves out part of an answer, such as its reasoning.", example.row)
-        return texts
+        """`example` has been through `tidy`."""
+        thinking, row = self.thinking, example.row
+        opened = self.generation_prompt(example)
+        header, cue = thinking.split_cue(opened)
+        if any(thought not in opened for thought, _ in map(thinking.split, example.prompt)):
+            self.row_log.flag("the chat template leaves out earlier turns' reasoning, as it does in use.", row)
+        answers = list(example.answers)
+        if thinking.switched_off or thinking.closer in cue:
+            if any(thinking.split(turn)[0] for answer in answers for turn in answer):
+                self.row_log.flag(_SWITCHED_OFF, row)
+            answers = [[thinking.split(turn)[1] for turn in answer] for answer in answers]
+        empties, bodies = zip(*(self._body(example, header, answer) for answer in answers), strict=True)
+
+        if thinking.closer in cue:  # any space that follows it is the model's to write
+            rests = (empty.removeprefix(cue) if empty.startswith(cue) else "" for empty in empties)
+            return Texts(opened, [opened + rest + body for rest, body in zip(rests, bodies, strict=True)])
+        reasons = [
+            bool(thinking.split(answer[0])[0]) or body.lstrip().startswith(thinking.opener)
+            for answer, body in zip(answers, bodies, strict=True)
+        ]
+        empty = next((empty for empty in empties if empty and empty.startswith(cue)), thinking.closed(cue))
+        if not any(reasons):
+            if empty:
+                self.row_log.flag(_UNSCORED_THOUGHT, row)
+            return Texts(header + empty, [header + empty + body for body in bodies])
+        if empty and not all(reasons):
+            closing = "The other starts by closing the thought that the prompt opens." if cue else ""
+            self.row_log.flag(f"only one answer has reasoning, which may be all that is learnt. {closing}".strip(), row)
+        wholes = [
+            self._after_cue(cue, body) if reasoned or not cue else empty + body
+            for reasoned, body in zip(reasons, bodies, strict=True)
+        ]
+        return Texts(opened, [header + whole for whole in wholes])
 
     def earlier_turns(self, example: Conversation, text: str) -> list[tuple[int, int]]:
         """Where the prompt's `text` has an assistant turn just as the model would have generated it."""
-        spans = []
+        spans, row_log = [], self.row_log
         for at, turn in enumerate(example.prompt):
-            if turn["role"] != "assistant" or not any(said["role"] == "user" for said in example.prompt[:at]):
+            if turn["role"] != "assistant" or "weight" in turn or all(t["role"] != "user" for t in example.prompt[:at]):
                 continue
-            opened, (whole,) = self.render(example.rewritten(example.prompt[:at], [[turn]]))
-            end = max(whole.rfind(stop) + len(stop) for stop in self.stops)
-            if end > len(opened) and whole.startswith(opened) and text.startswith(whole[:end]):
-                spans.append((len(opened), end))
+            self.row_log = RowLog()  # what is said of these trials is not true of the row
+            try:
+                opened, (whole,) = self.render(example.rewritten(example.prompt[:at], [[turn]]))
+            except Dropped:
+                opened = whole = ""
+            finally:
+                self.row_log = row_log
+            if whole and text.startswith(whole.rstrip()):
+                spans.append((len(opened), len(whole.rstrip())))
             else:
-                self.row_log.flag(
+                row_log.flag(
                     "an earlier assistant turn is not scored, since the chat template writes it differently once "
                     "another follows. To train on it, give it a row of its own that ends with it.",
                     example.row,
                 )
         return spans
 
-    def _is_rendered(self, prompt: Turns) -> bool:
-        if len(prompt) != 1:
-            return False
-        text, cue = prompt[0]["content"].strip(), self.after_question.strip()
-        body = text.removeprefix(self.start).removeprefix(self.start).lstrip()
-        # A question that only mentions a tag has no second one.
-        return (body.startswith(self.openings) and len(_TAG.findall(body)) + body.count("[/INST]") > 1) or (
-            bool(cue) and text.endswith(self.after_question.rstrip())
-        )
+    @cached_property
+    def _tool_style(self) -> ToolStyle:
+        return tool_style(self.chat)
 
-    def _as_written(self, prompt: str, answers: list[str]) -> Texts:
-        prompt = self.start + prompt
-        while self.bos and prompt.startswith(self.bos * 2):
-            prompt = prompt.removeprefix(self.bos)
-        # A prompt that stops at the end of the user's turn still needs the cue for the answer.
-        closing = next((stop for stop in self.stops if self.after_question.startswith(stop)), None)
-        if closing and prompt.rstrip().endswith(closing) and not answers[0].lstrip().startswith(self.openings):
-            prompt = prompt.rstrip().removesuffix(closing) + self.after_question
-        return Texts(prompt, [prompt + answer + self.chat.ending for answer in answers])
+    def _render(self, example: Conversation, answer: Turns, open_answer: bool = False) -> str:
+        turns = [self.thinking.spelled(turn) for turn in example.prompt + answer]
+        if not self.thinking.is_known and any(REASONING in turn for turn in example.prompt + answer):
+            remark = "the chat template has no place for reasoning, so it is written in the answer, in <think> tags."
+            self.row_log.flag(remark, example.row)
+        if not self.chat.takes_system and any(turn["role"] == "system" for turn in turns):
+            self.row_log.flag("the system message joined the user's, since the chat template takes none.", example.row)
+            turns = _fold_system(turns)
+        if any("tool_calls" in turn for turn in turns):
+            turns = self._tool_style.spelled(turns)
+        try:
+            return self.chat.render(turns, open_answer, example.tools)
+        except Exception as error:  # a template can raise anything
+            self.row_log.note(f"The chat template refused some rows: {error!s:.200}")
+            raise Dropped("refused by the chat template") from None
 
-    def _without_marks(self, turn: Message, row: int) -> Message:
-        text = turn["content"]
-        while self.start and text.startswith(self.start):
-            text = text.removeprefix(self.start)
-        while text.rstrip().endswith(self.stops):
-            text = text.rstrip()
-            text = text.removesuffix(next(stop for stop in self.stops if text.endswith(stop)))
-        if len(text) < len(turn["content"]):
-            self.row_log.flag("a start or end token was taken out of the text, since the template adds its own.", row)
-        if any(stop in text for stop in self.stops):
-            self.row_log.flag("a message has an end token in its middle, which the model reads as a stop.", row)
-        return message(turn["role"], text)
+    def _body(self, example: Conversation, header: str, answer: Turns) -> tuple[str, str]:
+        """The empty thought that the template starts an answer with, and the answer through its stop."""
+        thinking = self.thinking
+        empty, body = thinking.split_empty(self._after(header, example, answer))
+        thought, bare = thinking.split(answer[0])
+        if thought and not (thought in body and (thinking.field or thinking.closer in body)):
+            # The template strips it, as it would from an earlier turn.
+            body = thinking.framed(thought) + thinking.split_empty(self._after(header, example, [bare, *answer[1:]]))[1]
+        if len(answer) > 1:
+            self.row_log.flag("an answer has several turns. All are scored, whoever speaks them.", example.row)
+        body = self._stopped(body, answer, example.row)
+        parts = [
+            part for turn in answer for thought, bare in [thinking.split(turn)] for part in (thought, bare["content"])
+        ]
+        calls = Counter(call["function"]["name"] for turn in answer for call in turn.get("tool_calls", ()))
+        if not all(_is_in(part, body) for part in parts) or any(body.count(name) < calls[name] for name in calls):
+            self.row_log.flag("the chat template leaves out or rewrites part of an answer.", example.row)
+        return empty, body
+
+    def _after(self, header: str, example: Conversation, answer: Turns) -> str:
+        whole = self._render(example, answer)
+        if whole.startswith(header):
+            return whole[len(header) :]
+        # The template moves something once an answer follows, such as the system message.
+        marked = example.rewritten([*example.prompt[:-1], {**example.prompt[-1], "content": QUESTION}], [])
+        cue = self.thinking.split_cue(self._render(marked, [], open_answer=True))[0].rpartition(QUESTION)[2]
+        rest = self._render(marked, answer).rpartition(QUESTION)[2]
+        if rest.startswith(cue):
+            return rest[len(cue) :]
+        remark = "the chat template starts a finished answer differently. It is scored after the generation prompt."
+        self.row_log.flag(remark, example.row)
+        shared = len(os.path.commonprefix([cue, rest]))  # noqa: RUF071 (these are not paths)
+        return rest[max(shared, rest.find(answer[0]["content"].strip(), shared)) :]
+
+    def _after_cue(self, cue: str, body: str) -> str:
+        """The thought that the generation prompt has opened is not opened again."""
+        if not cue or body.startswith(cue):
+            return body
+        return cue + body.lstrip().removeprefix(self.thinking.opener).lstrip("\n" * cue.endswith("\n"))
+
+    def _stopped(self, body: str, answer: Turns, row: int) -> str:
+        content = self.thinking.split(answer[-1])[1]["content"].strip()
+        said = body.find(content) + len(content) if len(answer) == 1 and content in body else 0
+        stops = list(self._stop.finditer(body, said))
+        if not stops:
+            self.row_log.flag("the chat template ends an answer with no stop token, so one was added.", row)
+            return body + self.ending
+        return self._through(body, stops[0 if len(answer) == 1 else -1])
+
+    @staticmethod
+    def _through(text: str, stop: re.Match[str] | None) -> str:
+        """A line break after the stop stays, so that the ids are TRL's."""
+        return text[: stop.end()] if stop and text[stop.end() :].strip() else text
+
+
+def _is_in(part: str, body: str) -> bool:
+    """Some templates change spaces and line ends."""
+    return part.strip() in body or "".join(part.split()) in "".join(body.split())
 
 
 def _fold_system(prompt: Turns) -> Turns:

@@ -4,14 +4,15 @@ No token is ever added to the tokenizer. Only helper processes import this: it l
 """
 
 import json
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer
 
 from nbkit.config import Config
-from nbkit.data.formats.messages import Message, message
+from nbkit.data.formats.messages import message
+from nbkit.data.tokenize.chat import ANSWER, ANSWERED, ASKED, QUESTION, SYSTEM, Chat
+from nbkit.data.tokenize.template_defaults import set_switches, set_system_prompt
 from nbkit.errors import DataError, field_error
 
 # Ordinary words, which a base model already knows, and its own end-of-text token.
@@ -25,32 +26,6 @@ _PLAIN_TEMPLATE = (
 )
 # Early Gemma chat models end turns with this token without listing it as a stop. Their base models have no template.
 _TRAINED_BUT_UNLISTED = "<end_of_turn>"
-
-QUESTION, ANSWER, SYSTEM = "nbkitQuestion", "nbkitAnswer", "nbkitSystem"
-
-
-@dataclass
-class Chat:
-    """A tokenizer as training uses it, and what probing its template showed."""
-
-    tokenizer: Any
-    stop_ids: list[int]
-    warnings: list[str]
-    wants_blocks: bool = False  # some vision-language templates read content only as a list of blocks
-    takes_system: bool = True
-    ending: str = ""  # what the template writes after the last answer
-
-    def render(self, turns: list[Message], open_answer: bool = False) -> str:
-        given: Any = turns
-        if self.wants_blocks:
-            given = [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
-        return self.tokenizer.apply_chat_template(given, tokenize=False, add_generation_prompt=open_answer)
-
-    def encode(self, texts: list[str]) -> list[list[int]]:
-        return self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
-
-    def decode(self, ids: list[int]) -> str:
-        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
 
 def load_chat(config: Config, tokenizer_dir: Path, model_dir: Path) -> Chat:
@@ -68,8 +43,11 @@ def load_chat(config: Config, tokenizer_dir: Path, model_dir: Path) -> Chat:
     _set_special_tokens(chat, config)
     _pad_within(chat, _model_setting(model_dir / "config.json", "vocab_size"))
     _set_template(chat, config, tokenizer_dir)
+    set_switches(chat, config.chat_template_kwargs)
     _probe(chat)
     _make_answers_stop(chat, config)
+    if config.system_prompt and config.system_prompt.strip():
+        set_system_prompt(chat, config.system_prompt)
     # A config written for another vocabulary can list an ordinary word as its stop.
     stops = [number for number in chat.stop_ids if number in _special_ids(tokenizer)]
     chat.stop_ids = list(dict.fromkeys([tokenizer.eos_token_id, *stops]))
@@ -139,7 +117,11 @@ def _set_template(chat: Chat, config: Config, tokenizer_dir: Path) -> None:
                 raise field_error("chat_template", problem) from None
         tokenizer.chat_template = given
     elif isinstance(tokenizer.chat_template, dict):
-        tokenizer.chat_template = tokenizer.chat_template.get("default")
+        usual, with_tools = (tokenizer.chat_template.get(name) for name in ("default", "tool_use"))
+        if usual and with_tools:  # one template, since the run's defaults are written into it
+            with_tools, usual = with_tools.removesuffix("\n"), usual.removesuffix("\n")
+            usual = f"{{% if tools %}}\n{with_tools}{{% else %}}\n{usual}{{% endif %}}"
+        tokenizer.chat_template = usual
     elif not tokenizer.chat_template and processor_file.is_file():
         tokenizer.chat_template = json.loads(processor_file.read_bytes()).get("chat_template")
     if not tokenizer.chat_template:
@@ -157,7 +139,7 @@ def _use_plain_template(chat: Chat, because: str, advice: str = "") -> None:
 
 
 def _probe(chat: Chat) -> None:
-    turns = [message("user", QUESTION), message("assistant", ANSWER)]
+    turns = [ASKED, ANSWERED]
     problem = "leaves the messages out"
     for chat.wants_blocks in (False, True):
         try:
@@ -172,10 +154,7 @@ def _probe(chat: Chat) -> None:
         problem += ". Give a Jinja template that writes each message's role and content."
         raise field_error("chat_template", problem)
     chat.ending = text.rpartition(ANSWER)[2]
-    try:
-        chat.takes_system = SYSTEM in chat.render([message("system", SYSTEM), *turns])
-    except Exception:
-        chat.takes_system = False
+    chat.takes_system = SYSTEM in chat.attempt([message("system", SYSTEM), *turns])
 
 
 def _make_answers_stop(chat: Chat, config: Config) -> None:
@@ -186,7 +165,8 @@ def _make_answers_stop(chat: Chat, config: Config) -> None:
     # The weights may not be here yet. A model that was trained to end on a token lists it as a stop.
     trained = set(marks) & set(chat.stop_ids) or (mark == _TRAINED_BUT_UNLISTED and not config.chat_template)
     if tokenizer.eos_token_id in marks or (trained and not config.eos_token):
-        chat.stop_ids.append(marks[0])
+        if mark == _TRAINED_BUT_UNLISTED:
+            chat.stop_ids.append(marks[0])
         return
     advice = f' If the model did learn {mark}, set eos_token="{mark}".'
     if not marks:

@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,13 +17,15 @@ import transformers
 from filelock import FileLock
 
 from nbkit.data.example import Conversation
+from nbkit.data.formats.messages import said
 from nbkit.data.formats.reader import ExampleReader
 from nbkit.data.row_log import RowLog
+from nbkit.data.tokenize.chat import Chat
 from nbkit.data.tokenize.encoder import Encoder
-from nbkit.data.tokenize.templates import Chat
 from nbkit.system.files import cache_dir, read_json, staged, write_json
 
 _UNUSED_SECONDS = 30 * 24 * 3600
+_BATCH_ROWS, _BATCH_CHARACTERS = 256, 2_000_000
 _IDS = pyarrow.list_(pyarrow.int32())
 _SCHEMA = pyarrow.schema({"prompt_ids": _IDS, "chosen_ids": _IDS, "rejected_ids": _IDS, "row": pyarrow.int64()})
 _EARLIER = pyarrow.field("earlier", pyarrow.list_(_IDS))
@@ -59,7 +60,7 @@ def _key(reader: ExampleReader, chat: Chat, tokenizer_dir: Path, limit: int | No
         if path.is_file():
             digest.update(path.read_bytes())
     for example in reader:
-        digest.update(json.dumps([example.row, *example.columns]).encode())
+        digest.update(json.dumps([example.row, *example.columns, example.tools]).encode())
     return digest.hexdigest()[:32]
 
 
@@ -67,7 +68,7 @@ def _write(examples: Iterator[Conversation], encoder: Encoder, folder: Path) -> 
     lengths, keys = [], []
     schema = _SCHEMA.append(_EARLIER) if encoder.every_turn else _SCHEMA
     with pyarrow.ipc.new_stream(str(folder / "ids.arrow"), schema) as writer:
-        while batch := list(islice(examples, 256)):
+        for batch in _batches(examples):
             kept: list[Any] = []
             for example, whole, fitted in encoder.encode(batch):
                 lengths.append((example.row, *map(len, whole.columns)))
@@ -79,6 +80,17 @@ def _write(examples: Iterator[Conversation], encoder: Encoder, folder: Path) -> 
     np.save(folder / "lengths.npy", np.array(lengths, dtype=np.int64))
     np.save(folder / "prompts.npy", np.frombuffer(b"".join(keys), dtype=np.uint64))
     write_json(folder / "row_log.json", {"bytes": (folder / "ids.arrow").stat().st_size, **asdict(encoder.row_log)})
+
+
+def _batches(examples: Iterator[Conversation]) -> Iterator[list[Conversation]]:
+    batch, size = [], 0
+    for example in examples:
+        batch.append(example)
+        size += sum(len(said(turn)) for turns in example.columns for turn in turns)
+        if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    yield batch
 
 
 def _load(folder: Path) -> Tokenized:

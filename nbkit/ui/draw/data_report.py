@@ -21,6 +21,7 @@ def report(data: DataReport) -> str:
     """All but the warnings, which callers show where they are seen without unfolding."""
     counts = [("To train on", data.train_count), ("Held out", data.eval_count)]
     counts += [("Cut", data.cut_count), ("Dropped", data.dropped_count)]
+    counts += [(f"With {what}", total) for what, total in data.holding.items()]
     means = [(f"Mean {part}", round(mean)) for part, mean in data.means.items()]
     return "".join(
         [

@@ -18,7 +18,9 @@ _SHAPES = {
     "chosen and rejected": ("chosen", "rejected"),
     "two, and a winner": ("answer_a", "answer_b", "winner", *VALUE_KEYS),
     "two, and their scores": ("answer_a", "answer_b", "score_a", "score_b"),
+    "several, and scores or ranks": ("answers", "scores", "ranks"),
     "one, for SFT or KTO": ("completion", "messages", "label"),
+    "one a row, and its score": ("completion", "messages", "scores", "ranks"),
 }
 _SHAPED = {key for keys in _SHAPES.values() for key in keys}
 

@@ -54,6 +54,10 @@ LAYOUTS = {
     },
     "alpaca": lambda p, c, r: {"instruction": p, "input": "", "output": "unused", "chosen": c, "rejected": r},
     "alpaca ranked": lambda p, c, r: {"instruction": p, "input": "", "output": [c, r]},
+    "swift": lambda p, c, r: {"messages": whole(p, c), "rejected_response": r},
+    "distilabel": lambda p, c, r: {"instruction": p, "generations": [r, c], "ratings": [1, 4.5]},
+    "nectar": lambda p, c, r: {"prompt": p, "answers": [{"answer": r, "rank": 2}, {"answer": c, "rank": 1}]},
+    "under a key": lambda p, c, r: {"id": 1, "row": row(p, c, r)},
     "blocks": lambda p, c, r: {
         "chosen_messages": blocks(whole(p, c), "value"),
         "rejected_messages": blocks(whole(p, r), "text"),
@@ -209,8 +213,12 @@ def test_an_unknown_winner_column_is_asked_about():
         (row(Chosen="other"), None, "more than one column named `chosen`"),
         (row(images=["cat.png"]), None, "Row 1 of the data: `images` is filled, but nbkit trains on text only"),
         (row([{"role": "user", "content": [{"type": "image"}]}]), None, "type 'image', but nbkit trains on text only"),
-        (row(tools=[{"name": "f"}]), None, "`tools` is filled"),
-        (row(chosen=[{**assistant("x"), "tool_calls": [{"id": "1"}]}]), None, "`tool_calls`"),
+        (row(tools="a hammer"), None, "`tools` holds 'a hammer', which names no function"),
+        (row(chosen=[{**assistant("x"), "tool_calls": [{"id": "1"}]}]), None, "names no function"),
+        (row(chat_template_kwargs={"a": 1}), None, "switches are a setting"),
+        (row(chosen={"answer": 3, "unit": "kg"}), None, "map the path of its text"),
+        ({"prompt": "Q", "answers": ["a", "b"], "scores": [1]}, None, "`scores` grades 1 of 2 answers"),
+        (row(), {"scores": "a", "ranks": "b"}, "either `scores` or `ranks`"),
         (row([{"role": "narrator", "content": "x"}]), None, "unknown role 'narrator'"),
         (row(chosen=["a", "b"]), None, "`chosen` holds 'a', which is not a message"),
         (row(rejected="good"), None, "Every row of the data was dropped: 1 identical answers (row 1)"),
@@ -226,7 +234,7 @@ def test_a_partial_mapping_leaves_the_rest_to_recognition():
 
 
 def test_an_unused_part_of_the_prompt_is_reported():
-    assert "(row 2), `input` is filled but not used" in load_pairs([row(input=""), row(input="x")]).warnings[0]
+    assert "not used in `input` (row 2)" in load_pairs([row(input=""), row(input="x")]).warnings[0]
 
 
 def test_an_answer_that_quotes_a_message_stays_text():
@@ -244,7 +252,7 @@ def test_labelled_rows_put_the_answer_on_its_side():
     assert list(load_pairs(LABELLED)) == [row([user("Q")], answer, []), row([user("Q")], [], answer)]
     assert list(load_pairs(load_pairs(LABELLED))) == list(load_pairs(LABELLED))
     with pytest.raises(DataError, match='method="kto"'):
-        list(ExampleReader(LABELLED, None, None, None, "dpo"))
+        list(ExampleReader(LABELLED, None, None, None, "pairs"))
 
 
 @pytest.mark.parametrize(
@@ -260,4 +268,5 @@ def test_labelled_rows_put_the_answer_on_its_side():
     ],
 )
 def test_sft_takes_the_good_answer_alone(rows):
-    assert list(ExampleReader(rows, None, None, None, "sft")) == [(1, [user("Q")], [assistant("x")], [])]
+    (example,) = ExampleReader(rows, None, None, None, "answers")
+    assert (example.row, *example.columns) == (1, [user("Q")], [assistant("x")], [])

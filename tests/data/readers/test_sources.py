@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow
 import pytest
 
-from nbkit.data import pairs as pairs_module
+from nbkit.data import pair_tables
 from nbkit.data.pairs import load_pairs
 from nbkit.data.readers.paths import check_source
 from nbkit.data.readers.sources import fingerprint, peek_columns, store
@@ -125,7 +125,7 @@ def test_save_to_disk_folders(tmp_path):
 
 def test_large_data_is_mapped_from_one_cached_file(tmp_path, monkeypatch):
     monkeypatch.setenv("NBKIT_CACHE", str(tmp_path))
-    monkeypatch.setattr(pairs_module, "_IN_MEMORY_BYTES", 100)
+    monkeypatch.setattr(pair_tables, "_IN_MEMORY_BYTES", 100)
     first, second = load_pairs(numbered(1200)), load_pairs(numbered(1200))
     assert prompts(first) == prompts(second) == [f"Q{number}" for number in range(1200)]
     assert [{"filename": str(path)} for path in (tmp_path / "pairs").iterdir()] == first.dataset.cache_files

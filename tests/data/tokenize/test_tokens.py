@@ -11,7 +11,7 @@ TURNS = [user("Hi"), assistant("Hello"), user("Café 😀?")]
 PAIRS = [pair(), pair(TURNS, "It is blue.", "It is green. "), pair("Q", "\nOn a new line", "<think>hm</think>No")]
 
 
-@pytest.mark.parametrize("family", ["chatml", "llama", "gemma", "mistral", "thinking", "base", "unended"])
+@pytest.mark.parametrize("family", ["chatml", "llama", "gemma", "mistral", "base", "unended"])
 def test_ids_equal_those_of_trl(prepare, tmp_path, family):
     rows = PAIRS + ([] if family in ("gemma", "mistral") else [pair([system("S"), *TURNS])])
     ours = prepare(family, rows)
@@ -103,16 +103,6 @@ def test_a_row_that_the_template_refuses_is_counted(prepare):
     result = prepare("mistral", [row(), pair([user("A"), user("B")])])
     assert result.report.dropped == [("refused by the chat template", 1, [2])]
     assert "roles must alternate" in result.warnings
-
-
-def test_what_a_thinking_template_changes_is_reported(prepare):
-    result = prepare("thinking", [row(chosen="<think>why</think>good"), row(chosen="<think>why</think>bad")])
-    assert result.texts == [
-        ("<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n", "good<|im_end|>\n", "bad<|im_end|>\n")
-    ]
-    assert result.report.dropped == [("identical once templated", 1, [2])]
-    assert "writes the prompt differently" in result.warnings
-    assert "leaves out part of an answer" in result.warnings
 
 
 STYLES = ["chatml", "llama", "gemma", "mistral"]

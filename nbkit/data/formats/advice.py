@@ -1,0 +1,92 @@
+"""What to write in `columns=`. A mapping is suggested only after it has made pairs of the first rows."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations, islice
+from typing import Any
+
+from nbkit.data import column_names
+from nbkit.data.formats.convert import convert
+from nbkit.data.formats.layouts import Unclear, answer_columns, recognise, text_columns
+from nbkit.data.formats.mapping import checked_mapping
+from nbkit.data.formats.nested import leaves
+from nbkit.data.readers.cells import BadValue, Cells, is_blank
+from nbkit.data.row_log import Dropped, RowLog
+from nbkit.errors import DataError
+from nbkit.formatting import harmless
+
+_BETTER = r"chosen|(?<!non_)(?<!dis)prefer|accept|best|better|good|winn|(?<!in)correct|right_|pos(itive)?(_|$)"
+_WORSE = r"reject|non_prefer|disprefer|wors[et]|bad|los(er|ing)|incorrect|wrong|neg(ative)?(_|$)"
+_MOST_TRIALS = 40
+_OPEN = "..."
+
+
+def mapping_advice(titles: Mapping[str, str], sample: Sequence[Cells]) -> str:
+    found = ", ".join(f"`{title:.60}`" for title in islice(titles.values(), 40)) or "none"
+    guesses = islice(_guesses(titles, sample), _MOST_TRIALS)
+    if guess := next((guess for guess in guesses if _makes_pairs(guess, titles, sample)), None):
+        written = json.dumps({key: titles.get(name, name) for key, name in guess.items()}, ensure_ascii=False)
+        gaps = f", with the values of `{titles[guess['winner']]}` in place of the dots" if "a_wins" in guess else ""
+        return harmless(f"The columns are: {found}. If it is what they mean, set columns={written}{gaps}.")
+    return harmless(
+        f'The columns are: {found}. Say which is which with columns={{"prompt": "...", "chosen": "...", "rejected": '
+        '"..."}. If a column tells which answer is better, name "answer_a", "answer_b" and "winner", or "answers" and '
+        '"scores". With one answer a row, name "scores" alone.'
+    )
+
+
+def _guesses(titles: Mapping[str, str], sample: Sequence[Cells]) -> Iterator[dict[str, str]]:
+    texts = text_columns(titles, sample)
+
+    def matching(pattern: str, names: Any) -> list[str]:
+        return [name for name in names if re.search(pattern, name.rpartition(".")[2])][:6]
+
+    def with_prompt(**mapping: str) -> dict[str, str]:
+        rest = [name for name in texts if name not in mapping.values()]
+        asking = matching(f"^({'|'.join(column_names.PROMPT)})$", titles) + matching("prompt|quest|ask|^q$", rest)
+        prompt = next((name for name in asking if name not in mapping.values()), rest[0] if len(rest) == 1 else None)
+        return ({"prompt": prompt} if prompt else {}) | mapping
+
+    for chosen in matching(_BETTER, texts):
+        for rejected in matching(_WORSE, texts):
+            yield with_prompt(chosen=chosen, rejected=rejected)
+    others = [name for name in titles if name not in texts]
+    scores = matching(column_names.GRADE, others)
+    for first, second in combinations(answer_columns(texts)[:3], 2):
+        for winner in [
+            name for name in titles if re.search(column_names.VERDICT, name) and name not in (first, second)
+        ][:6]:
+            judged = with_prompt(answer_a=first, answer_b=second, winner=winner)
+            yield from (judged, judged | {"a_wins": _OPEN, "b_wins": _OPEN})
+        ends = [
+            [name for name in scores if name[-1] == answer[-1] or answer.split(".")[0] in name]
+            for answer in (first, second)
+        ]
+        if all(len(names) == 1 for names in ends) and not re.search("rank|order", ends[0][0]):
+            yield with_prompt(answer_a=first, answer_b=second, score_a=ends[0][0], score_b=ends[1][0])
+    for answers in [name for name in others if any(isinstance(cells.get(name), list) for cells in sample)][:6]:
+        for score in scores:
+            yield with_prompt(answers=answers, **{"ranks" if re.search("rank|order", score) else "scores": score})
+
+
+def _makes_pairs(guess: dict[str, str], titles: Mapping[str, str], sample: Sequence[Cells]) -> bool:
+    columns: dict[str, Any] = dict(guess)
+    if "a_wins" in guess:  # only the user knows which value is which, so any split of them will do here
+        votes = {str(vote) for cells in sample for vote in leaves(cells.get(guess["winner"])) if not is_blank(vote)}
+        if not 0 < len(votes) <= 7 or max(map(len, votes)) > 30:
+            return False
+        columns |= {"a_wins": sorted(votes)[:1], "b_wins": sorted(votes)[1:]}
+    answers: list[str] = []
+    try:
+        layout = recognise(titles, sample, checked_mapping(columns), "")
+        for cells in sample:
+            try:
+                example = convert(0, layout.lifted(cells), layout, False, RowLog())
+            except Dropped:
+                continue
+            answers.append(example.answers[0][-1]["content"])
+    except (Unclear, BadValue, DataError):
+        return False
+    are_numbers = "answers" in guess and not any(re.search(r"[^\W\d]", answer) for answer in answers)
+    return 4 * len(answers) >= len(sample) and not are_numbers

@@ -1,0 +1,73 @@
+"""How a chat template takes tools, calls and their results, found by probing it."""
+
+import json
+from itertools import product
+from typing import NamedTuple
+
+from nbkit.data.example import Conversation
+from nbkit.data.formats.messages import Turns, message
+from nbkit.data.tokenize.chat import ANSWERED, ASKED, Chat
+from nbkit.errors import DataError
+
+_DEFINED, _CALLED, _RESULT = "nbkitDefined", "nbkitCalled", "nbkitResult"
+_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A"}}, "required": ["a"]}
+_TOOL = {"type": "function", "function": {"name": _DEFINED, "description": "A", "parameters": _PARAMETERS}}
+_CALL = {"id": "nbkitCall", "type": "function", "function": {"name": _CALLED, "arguments": {"a": "b"}}}
+_EXCHANGE = [{**message("assistant", ""), "tool_calls": [_CALL]}, message("tool", _RESULT)]
+
+
+class ToolStyle(NamedTuple):
+    arguments_as_text: bool = False
+    no_content: str | None = ""  # what a call's message holds when it says nothing
+    lacks: tuple[str, ...] = ()
+
+    def spelled(self, turns: Turns) -> Turns:
+        """Each result also gets the name and id of its call, which some templates write."""
+        spelled, waiting = [], []
+        for turn in turns:
+            if "tool_calls" in turn:
+                waiting = list(turn["tool_calls"])
+                calls = [{**call, "function": dict(call["function"])} for call in waiting]
+                for function in (call["function"] for call in calls) if self.arguments_as_text else ():
+                    function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+                turn = {**turn, "content": turn["content"] or self.no_content, "tool_calls": calls}
+            elif turn["role"] == "tool" and waiting:
+                call = next((call for call in waiting if call.get("id") == turn.get("tool_call_id")), waiting[0])
+                waiting.remove(call)
+                turn = {
+                    "name": call["function"]["name"],
+                    **({"tool_call_id": call["id"]} if "id" in call else {}),
+                    **turn,
+                }
+            spelled.append(turn)
+        return spelled
+
+    def check(self, example: Conversation, parts: list[str]) -> None:
+        for part in (part for part in parts if part in self.lacks):
+            ignoring = ' To train without them, set columns={"ignore": "tools"}.' * (part == "tools")
+            raise DataError(
+                f"Row {example.row} has {part}, but the chat template does not write {part}. Choose a model that "
+                f"was trained to call tools, or give a `chat_template` that writes them.{ignoring}"
+            )
+
+
+def tool_parts(example: Conversation) -> list[str]:
+    turns = [turn for part in (example.prompt, *example.answers) for turn in part]
+    parts = {
+        "tool calls": any("tool_calls" in turn for turn in turns),
+        "tool results": any(turn["role"] == "tool" for turn in turns),
+        "tools": example.tools,
+    }
+    return [part for part, present in parts.items() if present]
+
+
+def tool_style(chat: Chat) -> ToolStyle:
+    """The first of the spellings of which the template writes the most."""
+    styles = []
+    for as_text, no_content in product((False, True), ("", None)):
+        style = ToolStyle(as_text, no_content)
+        text = chat.attempt(style.spelled([ASKED, *_EXCHANGE, ANSWERED]), False, [_TOOL])
+        text += chat.attempt([ASKED], True, [_TOOL])
+        parts = {"tools": _DEFINED, "tool calls": _CALLED, "tool results": _RESULT}
+        styles.append(style._replace(lacks=tuple(part for part, mark in parts.items() if mark not in text)))
+    return min(styles, key=lambda style: len(style.lacks))

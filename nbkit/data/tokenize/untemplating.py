@@ -1,0 +1,180 @@
+"""Text that already has a chat template, taken apart into messages so that it gets the ids of its plain form.
+
+This model's marks are learnt by rendering placeholders. Other families' are listed in formats/transcripts.py.
+"""
+
+import re
+
+from nbkit.data.example import Conversation
+from nbkit.data.formats.messages import REASONING, Message, Turns, is_empty, message
+from nbkit.data.formats.transcripts import is_templated, parse_templated, without_end_marks
+from nbkit.data.row_log import Dropped, RowLog
+from nbkit.data.tokenize.chat import ANSWER, ANSWERED, ASKED, QUESTION, SYSTEM, THOUGHT, Chat
+from nbkit.data.tokenize.thinking import Thinking
+from nbkit.errors import DataError
+
+_TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Za-z_]+\]")
+_ROLE_MARK = re.compile(
+    r"<[|｜][^<>\s]{0,20}(user|assistant|model|bot|human)[^<>\s]{0,20}>|[|｜]>(user|assistant|model)\b", re.IGNORECASE
+)
+_DATE = re.compile(r"\d{4}\\-\d\d\\-\d\d|\d\d?\\s\*[A-Z][a-z]+\\s\*\d{4}")  # as `_loosely` spells one
+_NEVER = "(?!)"
+_TAIL = 400  # characters, in which the marks that end a text lie
+
+
+class Untemplater:
+    def __init__(self, chat: Chat, thinking: Thinking, row_log: RowLog) -> None:
+        self.thinking, self.row_log, self.stops = thinking, row_log, chat.stops
+        head, _, cue = chat.render([ASKED], True).rpartition(QUESTION)
+        cue = thinking.split_cue(cue)[0]
+        bos = chat.tokenizer.bos_token or ""
+        self.start = bos if head.startswith(bos) and bos not in cue else ""  # SmolLM2's also opens each turn
+        self.is_tagged = _TAG.search(cue) is not None
+
+        history = chat.attempt([ASKED, ANSWERED, ASKED], True)
+        system = chat.attempt([message("system", SYSTEM), ASKED], True).removeprefix(self.start)
+        system_end = _between(system, SYSTEM, QUESTION)
+        # DeepSeek's system message has no mark before it.
+        system_head = "" if system.startswith(SYSTEM) and _TAG.search(system_end) else _tails(system.split(SYSTEM)[0])
+        with_system = rf"(?:{system_head})(?P<system>.*?){_loosely(system_end)}"
+        self.opening = re.compile(rf"\s*(?:{_tails(head.removeprefix(self.start))}|{with_system})", re.DOTALL)
+        self.next_question = re.compile(_loosely(_between(history, ANSWER, QUESTION)))
+        self.cue = re.compile(_loosely(cue))
+        self.header = re.compile(rf"\s*(?:{_tails(cue)})")
+        closing = _TAG.match(cue.lstrip())  # of the question
+        self.question_end = re.compile(rf"{_loosely(closing[0]) if closing else _NEVER}\s*\Z")
+        self.end = re.compile(rf"(?:(?:{'|'.join([_loosely(chat.ending), *map(re.escape, self.stops)])})\s*)+\Z")
+
+        # What lies between the cue and the answer: with reasoning, in the last turn, and in earlier ones
+        reasoned = chat.attempt([ASKED, {**ANSWERED, thinking.field or REASONING: THOUGHT}])
+        before, after = _between(reasoned, QUESTION + cue, THOUGHT), _between(reasoned, THOUGHT, ANSWER)
+        before = "" if thinking.opener in before else before  # `Thinking` reads tags
+        self.reasoned = re.compile(rf"{_loosely(before)}(.*?){_loosely(after)}", re.DOTALL)
+        self.leads = [_between(text, QUESTION + cue, ANSWER) for text in (chat.render([ASKED, ANSWERED]), history)]
+
+    def plain(self, example: Conversation) -> Conversation:
+        """The example without what the template would add again."""
+        row, (*before, last) = example.row, example.prompt
+        is_one_text = last["role"] == "user" and all(turn["role"] == "system" for turn in before)
+        asked = self._turns(last["content"], row, is_prompt=True) if is_one_text else None
+        begun = ""
+        if asked and asked[-1]["role"] == "assistant":  # the cue, perhaps with the answer's first words
+            is_finished = asked[-1]["content"].strip() and _search_end(self.end, last["content"])
+            begun = "" if is_finished else self.thinking.split_cue(asked.pop()["content"])[0]
+        prompt = before + asked if asked else example.prompt
+        is_foreign = bool(asked) and not self._own_turns(self._without_start(last["content"]), True)
+
+        prompts, answers = [], []
+        for *earlier, turn in example.answers:
+            whole = None if earlier else self._turns(turn["content"], row, is_prompt=False)
+            if whole and whole[-1]["role"] != "assistant":
+                raise Dropped("empty answer")
+            if whole and len(whole) > 1:
+                prompts.append([self._bare(said, row, True) for said in whole[:-1]])
+            content = whole[-1]["content"] if whole else begun + turn["content"]
+            turn = {**turn, "content": without_end_marks(content) if is_foreign else content}
+            answers.append(
+                [*(self._bare(said, row, False) for said in earlier), self._bare(turn, row, bool(asked or whole))]
+            )
+        prompt = [self._bare(turn, row, bool(asked)) for turn in prompt]
+        if any(is_empty(answer[-1]) for answer in answers):
+            raise Dropped("empty answer")
+        return example.rewritten(self._fuller(prompt, prompts, row), answers)
+
+    def _fuller(self, given: Turns, inside: list[Turns], row: int) -> Turns:
+        """Of the prompt and the copies of it that the answers held."""
+        if not inside:
+            return given
+        if inside[0] != inside[-1]:
+            raise Dropped("different prompts")
+        if given[-1]["content"].strip() not in inside[0][-1]["content"]:
+            self.row_log.flag("the prompt differs from the one inside the answers, which is used.", row)
+        elif len(given) > len(inside[0]) and given[-1]["content"].strip() == inside[0][-1]["content"].strip():
+            return given
+        return inside[0]
+
+    def _turns(self, text: str, row: int, is_prompt: bool) -> Turns | None:
+        """None for text that is not templated. An assistant's turn keeps its marks."""
+        bare = self._without_start(text)
+        own = self._own_turns(bare, is_prompt)
+        is_marked = _TAG.match(bare.lstrip()) and len(_ROLE_MARK.findall(bare)) > 1
+        if not (own or is_marked or is_templated(text)):
+            return None
+        for turns in (own, parse_templated(text) if is_templated(text) else None):
+            if turns and not any(map(self._has_turns_inside, turns)):
+                self.row_log.flag("the text already had a chat template. It was taken apart and templated once.", row)
+                return turns
+        raise DataError(
+            f"Row {row} already has a chat template's marks, and cannot be taken apart into messages: {text!r:.120}. "
+            "Give the prompt and the answers as plain text or as messages."
+        )
+
+    def _own_turns(self, text: str, is_prompt: bool) -> Turns | None:
+        opening = self.opening.match(text)
+        rest = text[opening.end() :] if opening else text
+        _, *cues = self.cue.split(self.thinking.split_cue(rest)[0])  # what follows each
+        awaits_answer = is_prompt and cues and not cues[-1].strip()
+        is_closed = _search_end(self.end, rest) or _search_end(self.question_end, rest)
+        # A question that only starts with a tag has no second mark. Plain words as marks need even more evidence.
+        goes_on = (cues or (is_prompt and is_closed)) if self.is_tagged else (cues and is_closed)
+        if not (awaits_answer or (opening and goes_on)):
+            return None
+        turns = [message("system", opening["system"])] if opening and opening["system"] else []
+        for exchange in self.next_question.split(rest):
+            question, *answer = self.cue.split(exchange, maxsplit=1)
+            closing = _search_end(self.question_end, question)
+            turns.append(message("user", question[: closing.start()] if closing else question))
+            turns += [message("assistant", said) for said in answer]
+        return turns
+
+    def _has_turns_inside(self, turn: Message) -> bool:
+        text = self._bare(turn, 0, True)["content"]
+        return bool(_ROLE_MARK.search(text) or (self.is_tagged and self.cue.search(text)))
+
+    def _bare(self, turn: Message, row: int, was_templated: bool) -> Message:
+        text, thought = self._without_start(turn["content"]), {}
+        if end := _search_end(self.end, text):
+            text = text[: end.start()]
+        if turn["role"] == "assistant":
+            if (self.is_tagged or was_templated) and (header := self.header.match(text)):
+                text, was_templated = text[header.end() :], True
+            if reasoned := self.reasoned.match(text):
+                text, thought = text[reasoned.end() :], {REASONING: reasoned[1]} if reasoned[1].strip() else {}
+            elif lead := next((lead for lead in self.leads if lead and text.startswith(lead)), None):
+                text = text.removeprefix(lead) if was_templated or _TAG.search(lead) else text
+        if text != turn["content"] and not was_templated and not thought:
+            self.row_log.flag("a start or end token was taken out of the text, since the template adds its own.", row)
+        if any(stop in text for stop in self.stops):
+            self.row_log.flag("a message has an end token in its middle, which the model reads as a stop.", row)
+        return {**turn, **thought, "content": text}
+
+    def _without_start(self, text: str) -> str:
+        while self.start and text.startswith(self.start):
+            text = text.removeprefix(self.start)
+        return text
+
+
+def _between(text: str, first: str, second: str) -> str:
+    between, found, _ = text.partition(first)[2].partition(second)
+    return between if found else ""
+
+
+def _search_end(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
+    return pattern.search(text, max(0, len(text) - _TAIL))
+
+
+def _loosely(marks: str) -> str:
+    """A pattern for these marks, whatever became of the spaces around their tags, and whatever the date was."""
+    if not (core := marks.strip()):
+        return _NEVER
+    before, _, after = map(re.escape, marks.partition(core))
+    words = _DATE.sub(r"[\\w -]{8,20}", r"\s*".join(map(re.escape, core.split())))
+    start = f"(?:{before})?" if _TAG.match(core) else before
+    return start + words + (rf"(?:{after}|\Z)" if core[-1].isalpha() else f"(?:{after})?")
+
+
+def _tails(marks: str) -> str:
+    """A pattern for these marks from any of their tags on, since data may lack a template's default system message."""
+    return "|".join(
+        _loosely(marks[start:]) for start in dict.fromkeys([0, *(tag.start() for tag in _TAG.finditer(marks))])
+    )

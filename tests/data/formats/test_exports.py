@@ -1,0 +1,208 @@
+"""Annotation exports, lists of answers, tools, and what is left unread."""
+
+import json
+import re
+
+import datasets
+import pytest
+
+from nbkit.data.formats.reader import ExampleReader
+from nbkit.data.pairs import load_pairs
+from nbkit.errors import DataError
+from tests.data.samples import CLOCK, assistant, calling, numbered, pair, prompts, refusal, row, system, user, write
+
+TWO = {"question": "Q", "answer1": "bad", "answer2": "good"}
+
+
+def picked(*sides, **more):
+    return {"result": [{"from_name": "p", "type": "pairwise", "value": {"selected": side}} for side in sides], **more}
+
+
+EXPORTS = {
+    "label studio": ({"id": 1, "data": TWO, "annotations": [picked("right")], "predictions": []}, None),
+    "label studio, cancelled": (
+        {"data": TWO, "annotations": [picked("left", was_cancelled=True), picked("right")]},
+        None,
+    ),
+    "label studio, votes": ({"data": TWO, "annotations": [picked("left"), picked("right"), picked("right")]}, None),
+    "label studio, choices": ({"data": TWO, "annotations": [{"result": [{"value": {"choices": ["Answer 2"]}}]}]}, None),
+    "label studio, short": ({**TWO, "pick": {"selected": "right"}}, None),
+    "argilla": ({"fields": TWO, "responses": {"best": [{"value": "answer2", "user_id": "u1"}]}}, None),
+    "argilla, flat": ({**TWO, "best.responses": ["answer2"], "best.responses.status": ["submitted"]}, None),
+    "argilla, ranking": (
+        {**TWO, "order": [{"value": [{"rank": 2, "value": "answer1"}, {"rank": 1, "value": "answer2"}]}]},
+        None,
+    ),
+    "argilla, ratings": (
+        {**TWO, "r1.responses": [1, 4], "r2.responses": [3, 3]},
+        {"answers": ["answer1", "answer2"], "scores": ["r1.responses", "r2.responses"]},
+    ),
+    "paths": (
+        {"Task": {"Ask": "Q", "Sides": ["bad", "good"]}},
+        {"prompt": "task.ask", "chosen": "task.sides[-1]", "rejected": "Task.Sides.0"},
+    ),
+    "a nested grade": (
+        {"prompt": "Q", "runs": [{"out": text, "by": {"cost": cost}} for text, cost in (("bad", 9), ("good", 2))]},
+        {"answers": "runs.out", "ranks": "runs.by.cost"},
+    ),
+    "ultrafeedback": (
+        {
+            "instruction": "Q",
+            "completions": [
+                {"response": text, "model": "m-1", "fine-grained_score": -score, "overall_score": score}
+                for text, score in (("bad", 2), ("good", 10))
+            ],
+        },
+        None,
+    ),
+    "alpaca with scores": ({"instruction": "Q", "output": ["bad", "good"], "rm_scores": [-1.5, 0]}, None),
+    "two keys": (
+        {"inputs": {"prompt": "Q"}, "outputs": {"chosen": {"text": "good"}, "rejected": {"text": "bad"}}},
+        None,
+    ),
+    "old swift": ({"query": "Q", "response": "good", "rejected_response": "bad"}, None),
+}
+
+
+@pytest.mark.parametrize("export", EXPORTS)
+def test_an_export_gives_its_pair_and_no_warning(tmp_path, export):
+    cells, columns = EXPORTS[export]
+    for source in ([cells], write(tmp_path / "p.json", [cells]), write(tmp_path / "p.parquet", [cells])):
+        pairs = load_pairs(source, columns=columns)
+        assert (list(pairs), pairs.warnings) == ([pair()], [])
+
+
+def test_the_best_meets_the_worst_of_those_that_were_graded():
+    lists = [
+        (["so-so", "good", None, "bad", "x"], [3, 5, 9, 1, None]),
+        (["a", "b"], [2, 2]),
+        (["a"], [1]),
+        (["a", "b"], None),
+    ]
+    pairs = load_pairs([{"prompt": "Q", "generations": texts, "ratings": ratings} for texts, ratings in lists])
+    assert (list(pairs), pairs.dropped_rows) == ([pair()], {"tie": [2], "only one answer": [3], "null label": [4]})
+
+
+@pytest.mark.parametrize(("name", "value"), [("ranking", [1, 0]), ("preference", 1)])
+def test_a_column_that_may_overrule_the_order_is_named(name, value):
+    assert f"whatever `{name}` says" in load_pairs([{"prompt": "Q", "output": ["a", "b"], name: value}]).warnings[0]
+
+
+def test_scored_rows_are_paired_by_prompt_wherever_they_lie():
+    scored = [
+        ("Q", "bad", 1),
+        ("R", "good", "7.5"),
+        ("Q", "so-so", 2),
+        ("S", "x", 1),
+        ("R", "bad", 0),
+        ("Q", "good", 3),
+    ]
+    rows = [{"prompt": prompt, "response": answer, "score": score} for prompt, answer, score in scored]
+    pairs = load_pairs(rows)
+    assert list(pairs) == [pair(), pair("R")]
+    assert pairs.dropped_rows == {"neither the best nor the worst answer": [3], "only one answer": [4]}
+    every, best = (list(ExampleReader(rows, None, columns, None, "answers")) for columns in (None, {"scores": "score"}))
+    assert (len(every), [example.answers[0][0]["content"] for example in best]) == (6, ["good", "good", "x"])
+
+
+CALL = calling("read_clock", zone="Oslo", ahead=1.5)
+FUNCTION = CALL["tool_calls"][0]["function"]
+AS_TEXT = {**FUNCTION, "arguments": json.dumps(FUNCTION["arguments"])}
+RESULT = {"role": "tool", "content": "14:05"}
+TOOL_ROWS = {
+    "transformers": row([user("Q"), CALL, RESULT], [CALL], tools=[CLOCK]),
+    "openai": {
+        "input": {"messages": [user("Q"), {**assistant(None), "function_call": AS_TEXT}, RESULT], "tools": [CLOCK]},
+        "preferred_output": [{"role": "assistant", "tool_calls": [{"function": AS_TEXT}]}],
+        "non_preferred_output": [assistant("bad")],
+    },
+    "sharegpt": {
+        "conversations": [
+            {"from": speaker, "value": text}
+            for speaker, text in (("human", "Q"), ("function_call", json.dumps(FUNCTION)), ("observation", "14:05"))
+        ],
+        "chosen": {"from": "function_call", "value": json.dumps([FUNCTION])},
+        "rejected": {"from": "gpt", "value": "bad"},
+        "tools": json.dumps([CLOCK["function"]]),
+    },
+}
+
+
+@pytest.mark.parametrize("spelling", TOOL_ROWS)
+@pytest.mark.parametrize("kind", ["jsonl", "csv"])
+def test_tools_in_every_spelling_keep_their_types(tmp_path, spelling, kind):
+    pairs = load_pairs(write(tmp_path / f"p.{kind}", [TOOL_ROWS[spelling]]))
+    expected = row([user("Q"), CALL, RESULT], [CALL], [assistant("bad")], tools=[CLOCK])
+    assert (list(pairs), list(load_pairs(pairs)), pairs.warnings) == ([expected], [expected], [])
+
+
+def test_the_nulls_that_arrow_pads_arguments_with_are_left_out():
+    calls = [calling("read_clock", zone="Oslo"), calling("ring", times=2)]
+    pairs = load_pairs(datasets.Dataset.from_list([row(chosen=[call]) for call in calls]))
+    assert [item["chosen"] for item in pairs] == [[call] for call in calls]
+    assert "arguments that are null" in pairs.warnings[0]
+
+
+def test_reasoning_may_first_appear_late_and_as_a_block():
+    blocks = [{"type": "thinking", "thinking": "why"}, {"type": "text", "text": "good"}]
+    pairs = load_pairs(iter([*numbered(600), row(chosen=[assistant(blocks)])]))
+    assert (pairs[0], pairs[-1]["chosen"]) == (pair("Q0"), [{**assistant("good"), "reasoning_content": "why"}])
+    assert pairs.rows == list(range(1, 602))
+
+
+def test_unread_text_is_named_but_not_ids_numbers_or_copies():
+    quiet = {"id": "a1f", "model": "m-1", "seconds": "2.5", "copy": "good", "meta": {"created_at": "2024-01-02T10:00Z"}}
+    rows = [row(**quiet), row(source="Il pleut à verse."), row(meta={"note": "See above"})]
+    rows += [*numbered(200), row([{**user("Q"), "name": "Ada"}])]
+    (warning,) = load_pairs(rows).warnings
+    assert re.findall(r"`(\S+)` \(row (\d+)\)", warning) == [("source", "2"), ("meta.note", "3"), ("name", "204")]
+    assert load_pairs(rows, columns={"ignore": ["source", "meta", "name"]}).warnings == []
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        {"q": "Q", "answer_a_id": "a1", "answer_b_id": "b1", "answer_a": "bad", "answer_b": "good", "winner": "B"},
+        {"question": "Q", "worst_answer": "bad", "best_answer": "good", "best_score": 9},
+        {
+            "conversation_a": [user("Q"), assistant("bad")],
+            "conversation_b": [user("Q"), assistant("good")],
+            "won_by_vote": "b",
+        },
+        {"prompt": "Q", "reply_a": {"text": "bad", "score": 1}, "reply_b": {"text": "good", "score": 2}},
+        {"ask": "Q", "incorrect": "bad", "correct": "good"},
+        {"prompt": "Q", "score_2": 5, "score_1": 1, "output_2": "good", "output_1": "bad"},
+        {"prompt": "Q", "drafts": ["bad", "good"], "draft_rewards": [0.1, 0.7]},
+    ],
+)
+def test_a_suggested_mapping_gives_the_right_pair(cells):
+    suggested = json.loads(re.search(r"set columns=(\{.*\})", refusal([cells]))[1])
+    assert list(load_pairs([cells], columns=suggested)) == [pair()]
+
+
+def test_a_mapping_that_makes_no_pairs_is_not_suggested():
+    assert "set columns" not in refusal([{"prompt": "Q", "best_answer": "same", "worst_answer": "same"}])
+
+
+@pytest.mark.parametrize(
+    "answer",
+    ['{"role": "pilot"}', '{"role": "user", "name": "Ada"}', '[{"from": "Oslo", "text": "Hei"}]', '{"messages": 3}'],
+)
+def test_an_answer_that_is_json_stays_text(answer):
+    assert list(load_pairs([row(chosen=answer, rejected=answer[:-1] * 2 + "}")])) == [
+        pair("Q", answer, answer[:-1] * 2 + "}")
+    ]
+
+
+def test_sources_can_be_joined_and_sampled():
+    first, second = load_pairs([*numbered(20), None]), load_pairs([None, row(system="S", tools=[CLOCK])])
+    joined = first.sample(5, seed=1) + second
+    assert prompts(joined)[:5] == prompts(first.sample(5, seed=1)) != prompts(first.sample(5))
+    assert [f"Q{number - 1}" for number in joined.rows[:5]] == prompts(joined)[:5]
+    assert joined[-1] == pair([system("S"), user("Q")]) | {"tools": [CLOCK]}
+    assert (len(set(prompts(joined))), joined.dropped, len(first)) == (6, {"null row": 2}, 20)
+    assert list(load_pairs(joined)) == list(joined)
+    with pytest.raises(DataError, match="Cannot draw 21 of 20 pairs"):
+        first.sample(21)
+    with pytest.raises(DataError, match="cannot be joined"):
+        first + load_pairs([{"prompt": "Q", "completion": "x", "label": True}])

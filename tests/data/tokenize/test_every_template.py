@@ -1,0 +1,127 @@
+"""Under every template that TRL ships, what is scored is what the model must generate, through one stop."""
+
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from nbkit.config import Config
+from nbkit.data.formats.reader import ExampleReader
+from nbkit.data.row_log import RowLog
+from nbkit.data.tokenize.encoder import Encoder
+from nbkit.data.tokenize.prepare import think_if_the_data_does
+from nbkit.data.tokenize.templates import load_chat
+from nbkit.errors import DataError
+from tests.data.chat_models import save_tokenizer
+from tests.data.samples import CLOCK, assistant, calling, pair, row, system, user
+
+FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
+# One of each kind of behaviour runs with the quick tests.
+QUICK = ["deepseek_r1_distill", "gemma4_v7", "gptoss", "llama3_1_v2", "mistral_v3", "phi3", "qwen3", "qwen3_5_nothink"]
+NAMES = [
+    pytest.param(path.stem, marks=() if path.stem in QUICK else pytest.mark.full)
+    for path in sorted(FOLDER.glob("*.jinja"))
+]
+# The tokens that these models' generation configs list
+STOPS = ["</s>", "<|im_end|>", "<|eot_id|>", "<|eot|>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>"]
+STOPS += ["<|call|>", "<|END_OF_TURN_TOKEN|>", "<｜end▁of▁sentence｜>", "<end_of_utterance>", "</assistant>"]
+STOPS += ["<|content_model_end_sampling|>"]
+EMPTY_THOUGHT = r"\s*(<think>|<\|channel>thought)?\s*(</think>|<channel\|>)?\s*"
+PROMPTS = [[user("Why is rain wet?")], [system("Be brief."), user("Hi"), assistant("Hello"), user("Why is rain wet?")]]
+
+
+class Model:
+    def __init__(self, name, folder):
+        template = (FOLDER / f"{name}.jinja").read_text()
+        self.stops = STOPS + ["<|end|>"] * name.startswith("phi")
+        special = list(dict.fromkeys(["<s>", *self.stops, *re.findall(r"<[|｜][^<>\s'\"{}]+>", template)]))
+        self.folder = save_tokenizer(folder, template, "</s>", self.stops, special)
+
+    def load(self, **fields):
+        self.chat = load_chat(Config(model="m", data="d", **fields), self.folder, self.folder)
+        return self
+
+    def texts(self, *rows):
+        reader, self.row_log = ExampleReader(list(rows), None, None, None, "pairs"), RowLog()
+        think_if_the_data_does(reader, self.chat)
+        encoded = Encoder(self.chat, None, True, False, self.row_log).encode(list(reader))
+        return [tuple(map(self.chat.decode, ids.columns)) for _, ids, _ in encoded]
+
+    def opened(self, turns, tools=()):
+        return self.chat.render(turns, True, tools)
+
+    def check(self, opened, prompt, answer):
+        assert prompt.startswith(opened)
+        assert re.fullmatch(EMPTY_THOUGHT, prompt.removeprefix(opened))
+        assert answer.rstrip().endswith(tuple(self.stops))
+        assert sum(map(answer.count, self.stops)) == 1
+        assert "Why is rain" not in answer
+        assert "leaves out or rewrites" not in " ".join(self.row_log.warnings())
+
+
+@pytest.fixture(scope="module", params=NAMES)
+def model(request, tmp_path_factory):
+    return Model(request.param, tmp_path_factory.mktemp("model"))
+
+
+def prompts(model):
+    return [
+        turns if model.chat.takes_system else [turn for turn in turns if turn["role"] != "system"] for turns in PROMPTS
+    ]
+
+
+@pytest.mark.parametrize("switches", [{}, {"enable_thinking": False}], ids=["default", "off"])
+def test_a_plain_answer_follows_the_generation_prompt(model, switches):
+    for turns in prompts(model.load(chat_template_kwargs=switches)):
+        ((prompt, chosen, _),) = model.texts(pair(turns, "It is water."))
+        model.check(model.opened(turns), prompt, chosen)
+        assert "It is water." in chosen
+        assert not re.search(r"think>|<channel\|>", chosen)
+
+
+def test_reasoning_is_scored_once(model):
+    spellings = [{**assistant("It is water."), name: "Clouds hold it."} for name in ("thinking", "reasoning_content")]
+    spellings.append(assistant("<think>\nClouds hold it.\n</think>\n\nIt is water."))
+    other = [assistant("<think>\nHm.\n</think>\n\nNo.")]
+    for turns in prompts(model.load()):
+        (prompt, chosen, _), *others = model.texts(*(row(turns, [answer], other) for answer in spellings))
+        model.check(model.opened(turns), prompt, chosen)
+        assert prompt == model.opened(turns)
+        assert re.search(r"Clouds hold it\..+It is water\.", chosen, re.DOTALL)
+        turn = (prompt + chosen).rpartition("rain wet?")[2]
+        assert turn.count("<think>") == turn.count("</think>") <= 1
+        assert [texts[:2] for texts in others] == [(prompt, chosen)] * 2
+
+
+def test_a_call_is_scored_or_refused(model):
+    asked, call = [user("Why is rain wet?")], calling("read_clock", zone="Oslo")
+    later = [*asked, call, {"role": "tool", "content": "14:05"}]
+    try:
+        first, second = model.load().texts(row(asked, [call], tools=[CLOCK]), row(later, tools=[CLOCK]))
+    except DataError as error:
+        first, second = None, str(error)
+    if first is None:
+        assert "the chat template does not write tool" in second
+        return
+    model.check(model.opened(asked, [CLOCK]), *first[:2])
+    assert "Tell the time" in first[0]
+    assert re.search("read_clock.*Oslo", first[1], re.DOTALL)
+    assert "14:05" in second[0]
+    assert "good" in second[1]
+    assert "14:05" not in second[1]
+
+
+def test_templated_text_gives_the_ids_of_its_plain_form(model):
+    for turns in prompts(model.load()):
+        (expected,) = model.texts(pair(turns))
+        prompt, chosen, rejected = expected
+        good, bad = (model.chat.render([*turns, assistant(answer)]) for answer in ("good", "bad"))
+        forms = [row(model.opened(turns)), row(prompt, chosen, rejected), row(turns, good, bad)]
+        assert model.texts(*forms) == [expected] * 3
+
+
+def test_a_system_prompt_is_that_of_rows_without_one(model):
+    own = [system("Mine."), *PROMPTS[0]]
+    expected = model.load().texts(pair([system("It's {{ 1 }}\n😀"), *PROMPTS[0]]), pair(own))
+    assert model.load(system_prompt="It's {{ 1 }}\n😀").texts(pair(PROMPTS[0]), pair(own)) == expected
