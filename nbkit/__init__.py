@@ -1,5 +1,12 @@
 """Preference fine-tuning from a notebook, one process per GPU."""
 
+import sys
+
+# `python -m nbkit...` puts the working folder first, where a `random.py` of the user's would be taken for Python's.
+_as_module = sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)].removeprefix("-m").partition(".")[0] == __name__
+if _as_module and not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
+    del sys.path[0]
+
 import importlib
 from typing import TYPE_CHECKING, Any
 

@@ -10,8 +10,10 @@ from nbkit.config import Config, as_config
 from nbkit.errors import RunError
 from nbkit.jobs import calls, starting
 from nbkit.jobs.job import Job
+from nbkit.jobs.opening import opened
 from nbkit.run import Run
 from nbkit.sweeps.comparison import Runs, read_entries
+from nbkit.system.secrets import plain
 from nbkit.ui.follow import follow
 from nbkit.ui.results.comparison_view import Comparison
 
@@ -30,14 +32,17 @@ def train(config: Config | str | os.PathLike[str] | None = None, *, wait: bool =
     By default it blocks and shows progress; interrupting the kernel then saves and stops. Calling it again with the
     same settings resumes the run, or returns it if it has finished.
     """
-    folder = starting.open_folder(as_config(config, **fields))
-    earlier = Job(folder)
-    status = earlier.poll()
-    if status in ("running", "finished"):
-        print(f"This run is already {status} in {folder.path}. For a new one, choose another `output_dir`.")
-    elif earlier.progress.checkpoint:
-        print(f"Resuming the unfinished run in {folder.path}.")
-    run = Run(starting.relaunch(folder).folder.path)
+    config = as_config(config, **fields)
+    with opened(config) as folder:
+        earlier = Job(folder)
+        status = earlier.poll()
+        if status in ("running", "finished"):
+            print(plain(f"This run is already {status} in {folder.path}. For a new one, choose another `output_dir`."))
+        else:
+            if earlier.progress.checkpoint:
+                print(plain(f"Resuming the unfinished run in {folder.path}."))
+            starting.relaunch(folder)
+        run = Run(folder.path, trust_remote_code=config.trust_remote_code or None)
     return run.watch() if wait else run
 
 
@@ -56,7 +61,7 @@ def launch(fn: Callable[..., T], *args: Any, num_processes: int | None = None) -
 
     The processes are already joined in a `torch.distributed` group, and each has its own GPU as its current device.
     """
-    job = calls.start_call(fn, args, num_processes)
+    job = calls.start_call(fn, args, num_processes, own_modules=True)
     try:
         if follow(job):
             raise KeyboardInterrupt
@@ -75,7 +80,10 @@ def sweep(config: Config | str | os.PathLike[str] | None = None, **fields: Any) 
     from nbkit.sweeps import queue
     from nbkit.ui.results.sweep_view import SweepView
 
-    return [Run(folder.path) for folder in queue.sweep(config, fields, SweepView)]
+    return [
+        Run(folder.path, trust_remote_code=folder.trust_remote_code)
+        for folder in queue.sweep(config, fields, SweepView)
+    ]
 
 
 def compare(runs: Runs) -> Comparison:

@@ -4,12 +4,13 @@ import argparse
 import io
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 import nbkit
 from nbkit.config import settings_with
 from nbkit.flags import add_config_flags, config_from, given_fields
+from nbkit.jobs.opening import opened, reopened
 from nbkit.jobs.outside_launchers import placement
-from nbkit.jobs.starting import open_folder, reopen
 from nbkit.store.folder import RunFolder
 
 Command = Callable[[argparse.Namespace], int | None]
@@ -53,6 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--format", default="merged", help="merged (the default) or adapter")
     export.add_argument("--base", help="the unquantised base model, if the run's is quantised or has moved")
     export.add_argument("--precision", default="auto", help="fp32, bf16 or fp16; by default, the base's")
+    add_config_flags(export, ["trust_remote_code"])
     kaggle = add(_kaggle)
     kaggle.add_argument("--owner", required=True, help="your Kaggle user name")
     kaggle.add_argument("--name", help="the notebook's slug; by default, nbkit- and the config file's name")
@@ -69,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
 def _train(args: argparse.Namespace) -> None:
     """Train on every GPU, or resume the run that these settings describe."""
     config = config_from(args)
-    if not _joined(lambda: open_folder(config)):
+    if not _joined(lambda: opened(config)):
         nbkit.train(config)
 
 
@@ -82,11 +84,11 @@ def _plan(args: argparse.Namespace) -> int:
 
 def _resume(args: argparse.Namespace) -> None:
     """Continue a run from its last checkpoint."""
-    if not _joined(lambda: reopen(RunFolder(args.folder), given_fields(args))):
+    if not _joined(lambda: reopened(RunFolder(args.folder), given_fields(args))):
         nbkit.Run(args.folder).resume(**given_fields(args))
 
 
-def _joined(find_folder: Callable[[], RunFolder]) -> bool:
+def _joined(find_folder: Callable[[], AbstractContextManager[RunFolder]]) -> bool:
     """Under torchrun, `accelerate launch` or srun, train as one of their ranks."""
     if place := placement():
         from nbkit.jobs.joined import join
@@ -131,7 +133,8 @@ def _data(args: argparse.Namespace) -> None:
 
 def _export(args: argparse.Namespace) -> None:
     """Write a run's whole model, or its adapter, to a new folder."""
-    print(nbkit.Run(args.folder).export(args.path, args.format, base=args.base, precision=args.precision))
+    run = nbkit.Run(args.folder, trust_remote_code=getattr(args, "trust_remote_code", None))
+    print(run.export(args.path, args.format, base=args.base, precision=args.precision))
 
 
 def _kaggle(args: argparse.Namespace) -> None:

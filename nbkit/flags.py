@@ -34,5 +34,5 @@ def config_from(args: argparse.Namespace) -> Config:
 def _mapping(text: str) -> Any:
     try:
         return json.loads(text)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise argparse.ArgumentTypeError(f'should be JSON, such as \'{{"name": "value"}}\' ({error})') from None

@@ -8,10 +8,11 @@ from nbkit.config import Config
 from nbkit.errors import RunError
 from nbkit.inference.evaluation import evaluate
 from nbkit.inference.generation import GenerationTask
-from nbkit.jobs import starting
+from nbkit.jobs import opening, starting
 from nbkit.jobs.job import Job, Status
 from nbkit.store.events import Row
 from nbkit.store.folder import RunFolder
+from nbkit.store.integrity import result_damage
 from nbkit.ui.follow import follow
 from nbkit.ui.results.answers_view import Generations
 from nbkit.ui.results.evaluation_view import Evaluation
@@ -26,8 +27,10 @@ if TYPE_CHECKING:
 class Run:
     """A run that is going on or over, started by this kernel or by any other."""
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self._job = Job(RunFolder(folder))
+    def __init__(self, folder: str | os.PathLike[str], *, trust_remote_code: bool | None = None) -> None:
+        """A run that was not made here may run its model's own code only if `trust_remote_code` says so."""
+        self._job = Job(RunFolder(folder, trust_remote_code))
+        self._job.poll()  # so that it knows the run's processes, should the folder go
 
     def __fspath__(self) -> str:
         return str(self.folder)
@@ -56,6 +59,9 @@ class Run:
         """
         self._job.poll()
         progress = self._job.progress
+        steps = progress.total_steps if progress.outcome == "finished" else progress.step
+        if self._job.kind == "train" and len(progress.steps) < (steps or 0):
+            opening.warn(f"{self._job.folder.events} is damaged: it has {len(progress.steps):,} of {steps:,} steps.")
         held_out = {row["step"]: row for row in progress.evaluations}
         return _table([held_out.get(row["step"], {}) | row for row in progress.steps], ["step", "elapsed", "loss"])
 
@@ -68,6 +74,7 @@ class Run:
     @property
     def adapter_dir(self) -> Path:
         """Where the result is saved when the run finishes or stops: a PEFT adapter, or with `lora_r=0` the model."""
+        opening.repair(self._job.folder)
         return self._job.folder.result()
 
     @property
@@ -104,8 +111,9 @@ class Run:
             raise RunError("A launched function cannot be resumed. Launch it again.")
         if output_dir is not None:
             changes["output_dir"] = output_dir
-        if self.status != "finished" or output_dir is not None:
-            self._job = starting.relaunch(starting.reopen(self._job.folder, changes))
+        if self.status != "finished" or output_dir is not None or result_damage(self._job.folder, exact=True):
+            with opening.reopened(self._job.folder, changes) as folder:
+                self._job = starting.relaunch(folder)
         return self.watch() if wait else self
 
     def evaluate(

@@ -1,5 +1,7 @@
 """YAML as people mean it, for settings files and the form alike."""
 
+import copy
+import functools
 import re
 from typing import Any
 
@@ -43,6 +45,11 @@ def write_yaml(value: Any) -> str:
 
 def read_yaml(text: str | bytes) -> Any:
     """Raises yaml.YAMLError."""
+    return copy.deepcopy(_parsed(text))
+
+
+@functools.lru_cache(maxsize=4)  # a run's config is read again and again
+def _parsed(text: str | bytes) -> Any:
     _check_size(text)
     try:
         return yaml.load(text, _Loader)

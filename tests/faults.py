@@ -5,6 +5,7 @@ import itertools
 import os
 import textwrap
 
+import pytest
 import torch
 
 
@@ -50,6 +51,19 @@ def inject(monkeypatch, folder, code):
     folder.mkdir(exist_ok=True)
     (folder / "sitecustomize.py").write_text(_AT_RANK_START.format(code=textwrap.dedent(code)))
     monkeypatch.syspath_prepend(folder)
+
+
+@contextlib.contextmanager
+def stopping_after(steps, folder):
+    """The runs that start in this block stop after so many more steps of one micro-batch."""
+    code = f"""
+        import json, pathlib
+        stop = pathlib.Path(json.loads(sys.argv[1])["folder"], "stop")
+        during_training(lambda number, _: stop.touch() if number == {steps} else None)
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        inject(patch, folder, code)
+        yield
 
 
 _AT_RANK_START = """

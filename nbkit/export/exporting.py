@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -9,9 +10,13 @@ from nbkit.errors import ConfigError
 from nbkit.export.card import model_card, public_name
 from nbkit.export.target_folder import check_disk, drafted
 from nbkit.jobs.tasks import Task, Wait, saved_result
+from nbkit.model.identity import weight_files
 from nbkit.model.locating import ModelFiles
+from nbkit.store import trust
 from nbkit.store.folder import RunFolder
 from nbkit.system.files import copy_files, read_json, write_json
+from nbkit.system.inventories import INVENTORY
+from nbkit.system.links import belongs_to, entries_under
 
 Format = Literal["merged", "adapter"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
@@ -22,7 +27,7 @@ _VOCABULARIES = (
     "vocab.json",
     "merges.txt",
 )  # transformers no longer saves them; llama.cpp reads them
-_NOT_FROM_RESULT = ("*.safetensors", "*.safetensors.index.json", "adapter_config.json")
+_NOT_FROM_RESULT = ("*.safetensors", "*.safetensors.index.json", "adapter_config.json", INVENTORY)
 _PATH_KEYS = ("_name_or_path", "name_or_path", "tokenizer_file", "vocab_file", "merges_file", "special_tokens_map_file")
 _NOTABLE_ROUNDING = 0.5
 
@@ -38,7 +43,7 @@ def export(
     result = check_options(folder, format, base, precision)
     target = Path(path).expanduser().resolve()
     base = os.fspath(base) if base else None
-    if any(target.is_relative_to(kept) for kept in (result, folder.checkpoints, folder.data)):
+    if any(target.is_relative_to(kept) for kept in (result, folder.checkpoints, folder.data, folder.start)):
         raise ConfigError(f"{target} lies in a part of the run that resuming replaces. Choose another folder.")
     with drafted(target) as draft:
         if format == "adapter":
@@ -68,7 +73,7 @@ def check_options(folder: RunFolder, format: str, base: object, precision: str) 
 
 def _write_adapter(result: Path, draft: Path, base: str | None) -> None:
     check_disk(draft, sum(file.stat().st_size for file in result.iterdir()))
-    copy_files(result.iterdir(), draft)
+    copy_files((file for file in result.iterdir() if file.name != INVENTORY), draft)
     if base:
         named = str(Path(base).resolve()) if Path(base).exists() else base
         name_base(draft, named)
@@ -94,9 +99,9 @@ def hide_local_base(exported: Path) -> None:
 
 def _write_merged(folder: RunFolder, result: Path, draft: Path, base: str | None, precision: str, wait: Wait) -> None:
     (merged,) = wait(Task("nbkit.export.merging:merge", folder, draft, base, precision, items=0), "Exporting").values()
-    source, files = merged["source"], ModelFiles.load(folder.base_file)
-    extras = source if result == folder.adapter else files.model
-    copy_files((file for pattern in (*_FROM_BASE, *_VOCABULARIES) for file in extras.glob(pattern)), draft)
+    source = merged["source"]
+    if extras := (source if result == folder.adapter else _untuned_model(folder)):
+        copy_files(_extras(extras, follow_links=bool(base) or trust.is_own(folder)), draft)
     copy_files((file for file in result.iterdir() if not any(map(file.match, _NOT_FROM_RESULT))), draft)
     stops = read_json(result / "generation_config.json")["eos_token_id"]
     write_json(draft / "config.json", _updated(read_json(source / "config.json"), stops[0], merged["dtype"]))
@@ -106,6 +111,22 @@ def _write_merged(folder: RunFolder, result: Path, draft: Path, base: str | None
             f'{merged["rounding"]:.0%} of that change. For the exact model, export with precision="fp32".',
             stacklevel=4,
         )
+
+
+def _untuned_model(folder: RunFolder) -> Path | None:
+    """The path in base.json counts only if the weights that the run began with are there."""
+    files = ModelFiles.load(folder.base_file)
+    return files.model if weight_files(files.model) and not files.adapter and not files.changes(files.folders) else None
+
+
+def _extras(base: Path, follow_links: bool) -> Iterator[Path]:
+    for file in (file for pattern in (*_FROM_BASE, *_VOCABULARIES) for file in base.glob(pattern)):
+        if follow_links or all(belongs_to(entry, base) for entry in entries_under(file)):
+            yield file
+        else:
+            warnings.warn(
+                f"{file} is a link that leads out of the model's folder, so it is not exported.", stacklevel=2
+            )
 
 
 def _updated(config: dict[str, Any], stop: int, dtype: str | None) -> dict[str, Any]:

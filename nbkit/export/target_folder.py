@@ -30,7 +30,11 @@ def drafted(target: Path) -> Iterator[Path]:
                 remove_folder(old)
         draft.mkdir(parents=True)
         yield draft
-        draft.rename(target)  # which fails if something has been put there meanwhile
+        if target.is_dir() and target.samefile(".") and not any(target.iterdir()):  # the kernel must not lose its own
+            for file in draft.iterdir():
+                file.rename(target / file.name)
+        else:
+            draft.rename(target)  # which fails if something has been put there meanwhile
     except OSError as error:
         raise RunError(f"Cannot write the export to {target}: {error}. Choose another folder.") from None
     finally:

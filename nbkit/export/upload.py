@@ -13,6 +13,7 @@ from nbkit.errors import ConfigError, NbkitError, RunError
 from nbkit.export.exporting import check_options, export, hide_local_base
 from nbkit.jobs.tasks import Wait
 from nbkit.store.folder import RunFolder
+from nbkit.store.trust import check_trust
 from nbkit.system.files import cache_dir
 from nbkit.system.secrets import hub_token
 
@@ -36,6 +37,8 @@ def push_to_hub(
 ) -> str:
     """The repository is checked before the export, which takes minutes."""
     check_options(folder, format, base, precision)
+    if format == "merged":
+        check_trust(folder)
     token = hub_token() or huggingface_hub.get_token()
     if not token:
         raise RunError(f"Uploading needs a Hub token. {_TOKEN_ADVICE}")

@@ -17,6 +17,7 @@ from nbkit.model.locating import ModelFiles
 from nbkit.model.precision import DTYPES
 from nbkit.settings import Settings
 from nbkit.store.folder import RunFolder
+from nbkit.store.inputs import as_started
 from nbkit.training import collectives
 from nbkit.training.reporter import Reporter
 
@@ -36,10 +37,10 @@ def tokenizer_config(config: Config, **fields: Any) -> Config:
 
 def starting_files(folder: RunFolder, with_adapter: bool = True) -> ModelFiles:
     """The weights that the run started from, downloaded again at the same revision if this is another machine."""
-    config, earlier = folder.config(), ModelFiles.load(folder.base_file)
-    if earlier.adapter and not with_adapter:
-        base = locating.locate(config.replace(model=earlier.name, adapter=None, revision=None), earlier)
-        return replace(locating.with_weights(base), identity=None)
+    config, earlier = as_started(folder), ModelFiles.load(folder.base_file)
+    if earlier.adapter and not with_adapter:  # the adapter that it continued need not be there any more
+        base = locating.local_folders(config.replace(adapter=None)).get("model", earlier.name)
+        config = config.replace(model=base, adapter=None, revision=None)
     files = locating.with_weights(locating.locate(config, earlier))
     if earlier.changes(files.folders):
         raise RunError(
@@ -85,5 +86,5 @@ def _load(files: ModelFiles, config: Config, settings: Settings) -> Any:
 
 
 def context_of(folder: RunFolder) -> int | None:
-    config = folder.config()
+    config = as_started(folder)
     return context_length(read_model_config(config, locating.locate(config, ModelFiles.load(folder.base_file))))

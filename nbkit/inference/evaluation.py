@@ -12,15 +12,18 @@ from nbkit.data.readers.paths import check_source
 from nbkit.errors import ConfigError, DataError
 from nbkit.inference import intervals
 from nbkit.inference.intervals import Estimate
+from nbkit.jobs.opening import warn
 from nbkit.jobs.tasks import Task, Wait, saved_result
+from nbkit.model.identity import weight_digests, weight_files
+from nbkit.store import integrity
 from nbkit.store.folder import RunFolder
 from nbkit.system.files import read_json, write_json
+from nbkit.system.inventories import set_aside
 
 if TYPE_CHECKING:
     import pandas as pd
 
 FORMAT_VERSION = 1
-_FILE = "evaluation.json"
 _MOST_RANKS = 8  # each loads the model, which more of them would not repay
 
 Record = dict[str, Any]  # one pair, as evaluation_worker.py describes it
@@ -86,24 +89,34 @@ def evaluate(
         raise DataError(f"The run in {folder.path} held no pairs out. Give it some: `run.evaluate(data)`.")
     if known := saved_evaluation(folder):
         return known
+    for file in integrity.token_damage(folder):
+        raise folder.damaged(file, fix="Restore it from a copy, or give the pairs to score: `run.evaluate(data)`.")
+    weights = _digests(folder)
     records, _ = _score(folder, None, wait)
     with contextlib.suppress(OSError):  # a read-only run can still be scored
-        write_json(folder.path / _FILE, {"version": FORMAT_VERSION, "weights": _stamp(folder), "records": records})
+        file = folder.evaluation_file
+        if file.exists() and not integrity.readable(file, lambda _: read_json(file)["records"]):
+            warn(f"{file} is not nbkit's, or is damaged. It is now {set_aside(file).name}.")
+        write_json(file, {"version": FORMAT_VERSION, "weights": weights, "records": records})
     return Measures("held out", records)
 
 
 def saved_evaluation(folder: RunFolder) -> Measures | None:
     """The held-out evaluation, if one was made of the weights that the run has now."""
-    with contextlib.suppress(OSError, ValueError, KeyError):
-        saved = read_json(folder.path / _FILE)
-        if saved["version"] == FORMAT_VERSION and saved["weights"] == _stamp(folder):
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, ZeroDivisionError):
+        saved = read_json(folder.evaluation_file)
+        if saved["version"] == FORMAT_VERSION and saved["weights"] in (_digests(folder), _times(folder)):
             return Measures("held out", saved["records"])
     return None
 
 
-def _stamp(folder: RunFolder) -> list[int]:
-    files = (*folder.adapter.glob("*.safetensors"), *folder.model.glob("*.safetensors"))
-    return sorted(file.stat().st_mtime_ns for file in files)
+def _digests(folder: RunFolder) -> dict[str, str]:
+    return weight_digests({"result": folder.result()})
+
+
+def _times(folder: RunFolder) -> list[int]:
+    """How release 0.1 named the weights."""
+    return sorted(file.stat().st_mtime_ns for file in weight_files(folder.result()))
 
 
 def _on_given(folder: RunFolder, fields: dict[str, Any], wait: Wait) -> Measures:

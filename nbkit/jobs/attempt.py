@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -14,7 +15,8 @@ import psutil
 
 from nbkit.redaction import redact
 from nbkit.store.folder import RunFolder
-from nbkit.system import processes
+from nbkit.system import full_disk, processes
+from nbkit.system.interpreters import module_command
 
 _LONGEST_WORD = 2**16
 
@@ -36,7 +38,7 @@ class Orders:
         return self.outputs if self.call is None else [*self.outputs, self.call]
 
     def command(self, module: str) -> list[str]:
-        return [sys.executable, "-m", module, json.dumps(asdict(self))]
+        return module_command(module, json.dumps(asdict(self)))
 
     @classmethod
     def received(cls) -> "Orders":
@@ -44,6 +46,8 @@ class Orders:
 
 
 class Attempt:
+    met_full_disk = False  # as its output says, which needs no disk to get here
+
     def __init__(self, folder: RunFolder, number: int, ranks: int, deadline: float | None, call: int | None) -> None:
         self._pumps: list[threading.Thread] = []
         own, *outputs = (self._pipe_to(folder.log_file(rank)) for rank in (None, *range(ranks)))
@@ -70,22 +74,22 @@ class Attempt:
 
     def _pipe_to(self, log: Path) -> int:
         source, sink = os.pipe()
-        self._pumps.append(threading.Thread(target=_pump, args=(source, log), daemon=True))
+        self._pumps.append(threading.Thread(target=self._pump, args=(source, log), daemon=True))
         self._pumps[-1].start()
         return sink
 
-
-def _pump(source: int, log: Path) -> None:
-    """Copy output to the log without its secrets. The last word is held back, since it may be half of one."""
-    held = b""
-    while True:
-        block = os.read(source, 2**16)
-        text, held = held + block, b""
-        word = text.rsplit(None, 1)[-1] if block and not text[-1:].isspace() else b""
-        if 0 < len(word) < _LONGEST_WORD:
-            text, held = text[: -len(word)], word
-        with contextlib.suppress(OSError), log.open("ab") as file:  # a full disk must not block the ranks' prints
-            file.write(redact(text.decode(errors="surrogateescape")).encode(errors="surrogateescape"))
-        if not block:
-            os.close(source)
-            return
+    def _pump(self, source: int, log: Path) -> None:
+        """Copy output to the log without its secrets. The last word is held back, since it may be half of one."""
+        held = b""
+        while True:
+            block = os.read(source, 2**16)
+            text, held = held + block, b""
+            word = text.rsplit(None, 1)[-1] if block and not text[-1:].isspace() else b""
+            if 0 < len(word) < _LONGEST_WORD:
+                text, held = text[: -len(word)], word
+            self.met_full_disk |= bool(re.search(full_disk.SIGNS.encode(), text))
+            with contextlib.suppress(OSError), log.open("ab") as file:  # a full disk must not block the ranks' prints
+                file.write(redact(text.decode(errors="surrogateescape")).encode(errors="surrogateescape"))
+            if not block:
+                os.close(source)
+                return

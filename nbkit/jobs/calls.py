@@ -2,6 +2,8 @@
 
 import linecache
 import marshal
+import mmap
+import os
 import pickle
 import shutil
 import sys
@@ -18,6 +20,7 @@ from nbkit.jobs.spawning import claim_devices, spawn
 from nbkit.store.folder import RunFolder
 from nbkit.system.files import cache_dir
 from nbkit.system.gpus import Gpu
+from nbkit.system.interpreters import whole_path
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -39,8 +42,37 @@ def dump(value: Any, file: IO[bytes]) -> None:
     file.flush()
 
 
+def send(value: Any, file: IO[bytes], own_modules: bool) -> None:
+    """With what it takes to load `value` and to show its lines. `own_modules` are those in the working folder."""
+    pickle.dump((whole_path() if own_modules else None, _cell_sources()), file)
+    dump(value, file)
+
+
+def receive(file: Any) -> Any:
+    if path := receive_sources(file):
+        sys.path[:] = dict.fromkeys([*path, *sys.path])
+        os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
+    return pickle.load(file)
+
+
+def receive_sources(file: Any) -> list[str] | None:
+    """The first part of what was sent, which needs no library. Returns the sender's import path."""
+    path, cell_sources = pickle.load(file)
+    linecache.cache.update(cell_sources)
+    return path
+
+
+def view(descriptor: int) -> mmap.mmap:
+    """Several processes share a call's file, and would share its position."""
+    return mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+
+
 def start_call(
-    function: Callable[..., Any], args: tuple[Any, ...], num_processes: int | None, cards: list[Gpu] | None = None
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    num_processes: int | None,
+    cards: list[Gpu] | None = None,
+    own_modules: bool = False,
 ) -> Job:
     """Given `cards`, the job gets exactly those, even if they outnumber its ranks."""
     if not callable(function):
@@ -49,7 +81,7 @@ def start_call(
     gpus = claim_devices(None, cards)[0] if cards else gpus
     with tempfile.TemporaryFile() as call:  # it has no name, since arguments may hold secrets
         try:
-            dump((function, args, _cell_sources()), call)
+            send((function, args), call, own_modules)
         except Exception as error:
             raise ConfigError(
                 f"The function, an argument or a global that it uses cannot be sent to the ranks: {error}. "

@@ -2,11 +2,13 @@
 
 import re
 import signal
+from dataclasses import replace
 
 from nbkit.formatting import format_size
 from nbkit.store.events import Event, Exit, Failure, Raised
 from nbkit.store.folder import RunFolder
 from nbkit.store.progress import Progress
+from nbkit.system import full_disk
 from nbkit.system.host import read_host
 
 TERMINATED = Failure("The run was ended from outside (SIGTERM). Resuming continues from the last checkpoint.")
@@ -15,9 +17,7 @@ _LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote p
 
 # The first pattern found in the exception's "Type: message" gives the advice.
 _ADVICE = {
-    r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed|unexpected pos": (
-        "The disk is full. Free some space, or put `output_dir` and the model cache (HF_HOME) on a larger one."
-    ),
+    full_disk.SIGNS: full_disk.ADVICE,
     r"device_map=.auto.|Expected all tensors to be on the same device|loaded in 8-bit or 4-bit precision on": (
         'The model lies on more than one device. That comes from `device_map="auto"`, which TRL\'s ORPOTrainer also '
         "applies by itself to a model given by name with `model_init_kwargs`. Load the model in your function with "
@@ -46,9 +46,20 @@ def first_fault(reports: list[Event]) -> Raised | Exit | None:
     errors = [event for event in reports if isinstance(event, Raised)]
     raised = {event.rank for event in errors}
     deaths = [event for event in reports if isinstance(event, Exit) and event.rank not in raised]
-    causes = [event for event in errors if not _LOST_PEER.search(event.message)]
-    faults: list[Raised | Exit] = [*causes, *deaths, *errors]
+    faults: list[Raised | Exit] = [*filter(is_cause, errors), *deaths, *errors]
     return faults[0] if faults else None
+
+
+def is_cause(report: Event | None) -> bool:
+    return isinstance(report, Raised) and not _LOST_PEER.search(report.message)
+
+
+def with_disk(failure: Failure, full: bool, folder: RunFolder) -> Failure:
+    """A full disk shows as all sorts of errors, and can swallow the report of one."""
+    message = failure.message
+    if full and not re.search("disk is (too )?full", message):
+        message = f"{full_disk.ADVICE}\n\n{message}"
+    return replace(failure, message=f"{message}\n\n{folder.remains()}") if full_disk.ADVICE in message else failure
 
 
 def explain(fault: Raised | Exit | None, launcher_code: int | None, progress: Progress, folder: RunFolder) -> Failure:

@@ -1,13 +1,16 @@
 """A handle on a run or a launch, from any process: how it is doing, and how to stop it."""
 
+import contextlib
 import time
 from typing import Literal
 
 from nbkit import errors
+from nbkit.redaction import redact
 from nbkit.store.events import Failure
 from nbkit.store.folder import RunFolder
 from nbkit.store.progress import Progress
-from nbkit.system import processes
+from nbkit.system import full_disk, processes
+from nbkit.system.host import read_host
 
 Status = Literal["running", "finished", "stopped", "failed"]
 
@@ -34,7 +37,8 @@ class Job:
 
     def _alive(self) -> bool:
         progress = self.progress
-        if progress.supervisor is None or progress.home != str(self.folder.path):  # a copy of a run is not running
+        homes = (str(self.folder.path), redact(str(self.folder.path)))  # release 0.1 hid secrets there too
+        if progress.supervisor is None or progress.home not in homes:  # a copy of a run is not running
             return False
         if progress.supervisor.local:
             return progress.supervisor.find() is not None
@@ -48,7 +52,8 @@ class Job:
     def request_stop(self) -> None:
         """Ask the run to save and end, and return at once. The supervisor ends it by force if it does not."""
         if self.poll() == "running":
-            self.folder.stop_file.touch()
+            with contextlib.suppress(FileNotFoundError):  # without its folder, it ends by itself
+                self.folder.stop_file.touch()
 
     def kill(self) -> None:
         """End the run's processes now, without saving."""
@@ -64,7 +69,15 @@ class Job:
         return status
 
     def failure(self) -> Failure | None:
-        return (self.progress.failure or _VANISHED) if self.poll() == "failed" else None
+        if self.poll() != "failed":
+            return None
+        folder = self.folder
+        if not folder.exists():
+            what = folder.header_file if folder.config_file.exists() else f"The run's folder, {folder.path},"
+            return Failure(f"{what} was deleted or moved, so the run's processes have ended. {folder.remains()}")
+        if not self.progress.failure and read_host(folder.path).disk_free == 0:
+            return Failure(f"{full_disk.ADVICE} {folder.remains()}")
+        return self.progress.failure or _VANISHED
 
     def error(self) -> errors.NbkitError | None:
         """The exception that describes a failed run, with the traceback and the log's path."""

@@ -33,8 +33,10 @@ _FOLDER_SECONDS = 90.0  # NFS may deny for a minute that a new folder exists
 _ANSWER_SECONDS = 10.0  # enough to end a rank by force, and short of the 30 that launchers allow after SIGTERM
 _LAUNCHER_STRATEGIES = {"ACCELERATE_USE_FSDP": "fsdp", "ACCELERATE_USE_DEEPSPEED": "zero3"}
 
+Opener = Callable[[], contextlib.AbstractContextManager[RunFolder]]
 
-def join(place: Placement, open_folder: Callable[[], RunFolder], open_view: Callable[[Job], Any]) -> None:
+
+def join(place: Placement, open_folder: Opener, open_view: Callable[[Job], Any]) -> None:
     """Take part in a run until it ends, and raise if it failed. Only rank 0 calls the two functions."""
     environment = _rank_environment(place)
     try:
@@ -134,7 +136,9 @@ class _AllRanks(_Rank):
 
 class _OwnJob(Job):
     def _alive(self) -> bool:
-        return self.progress.outcome is None  # its supervisor is this process, which outlives it
+        return (
+            self.progress.outcome is None and self.folder.exists()
+        )  # its supervisor is this process, which outlives it
 
 
 class _Leader(Supervisor):
@@ -146,6 +150,9 @@ class _Leader(Supervisor):
         orders = Orders(os.getpid(), str(self.folder.path), self.events.attempt, self.ranks, self.deadline, [], None)
         return _AllRanks(self._channel, self._environment, orders)
 
+    def _ended_ranks(self) -> list[int]:
+        return []  # they may be on other machines, and each has a parent there that reports its death
+
     def _reports(self) -> list[Event]:
         self._view.refresh()
         # On a network file system, the last words of an earlier attempt can arrive late.
@@ -155,29 +162,36 @@ class _Leader(Supervisor):
 def _lead(
     channel: _Channel,
     environment: dict[str, str],
-    open_folder: Callable[[], RunFolder],
+    open_folder: Opener,
     open_view: Callable[[Job], Any],
 ) -> None:
     failed = True
     try:
-        folder = open_folder()
-        status = Job(folder).poll()
-        if status == "running":
-            raise RunError(f"The run in {folder.path} is still going. Stop it, or choose another `output_dir`.")
+        with open_folder() as folder:
+            status = Job(folder).poll()
         if status == "finished":
             print(f"This run is already finished in {folder.path}. For a new one, choose another `output_dir`.")
-        else:
-            _check_launch(folder.config(), channel.place)
-            folder.stop_file.unlink(missing_ok=True)
-            view = open_view(job := _OwnJob(folder))
-            _Leader(folder, channel, environment, view).run()
-            view.close()
-            if error := job.error():
-                raise error
+        elif status == "running" or not _supervise(folder, channel, environment, open_view):
+            raise RunError(f"The run in {folder.path} is still going. Stop it, or choose another `output_dir`.")
         failed = False
     finally:
         with contextlib.suppress(dist.DistError):
             channel.send(failed=failed)
+
+
+def _supervise(
+    folder: RunFolder, channel: _Channel, environment: dict[str, str], open_view: Callable[[Job], Any]
+) -> bool:
+    _check_launch(folder.config(), channel.place)
+    folder.stop_file.unlink(missing_ok=True)
+    folder.make_subfolders()
+    view = open_view(job := _OwnJob(folder))
+    if not _Leader(folder, channel, environment, view).run():
+        return False
+    view.close()
+    if error := job.error():
+        raise error
+    return True
 
 
 def _check_launch(config: Config, place: Placement) -> None:

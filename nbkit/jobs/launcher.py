@@ -4,6 +4,7 @@ import gc
 import importlib
 import multiprocessing
 import os
+import signal
 import sys
 
 from nbkit.jobs import rank
@@ -67,6 +68,7 @@ def _prepare(orders: Orders, events: EventWriter, parent: int) -> None:
 
 def _launch(orders: Orders, events: EventWriter) -> None:
     from accelerate import notebook_launcher
+    from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.elastic.utils.distributed import get_free_port
 
@@ -76,6 +78,9 @@ def _launch(orders: Orders, events: EventWriter) -> None:
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
     try:
         notebook_launcher(rank.enter, (orders, os.getpid()), num_processes=orders.ranks, use_port=port)
+    except SignalException as ended:  # no error of the job's, so it ends as it would have without torch's handler
+        signal.signal(ended.sigval, signal.SIG_DFL)
+        signal.raise_signal(ended.sigval)
     except ChildFailedError as error:
         for number, failure in error.failures.items():
             events.write(Exit(failure.exitcode, rank=number))

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from nbkit.config import Config
+from nbkit.data.readers import sources
 from nbkit.data.report import DataReport
 from nbkit.data.tokenize.prepare import prepare_data
 from nbkit.data.tokenize.prepared import all_lengths
@@ -17,33 +18,56 @@ from nbkit.planning.machines import Machine
 from nbkit.planning.plan import Plan
 from nbkit.planning.planner import Planner, basis
 from nbkit.settings import KEPT, Settings
-from nbkit.store import checkpoints
+from nbkit.store import checkpoints, inputs, integrity, trust
 from nbkit.store.event_log import EventWriter
 from nbkit.store.events import Phase
 from nbkit.store.folder import RunFolder
-from nbkit.system.files import staged
+from nbkit.system.digests import file_digests
 from nbkit.system.gpus import read_gpus
+from nbkit.system.inventories import contents, inventory, replacing
 
 
 def prepare(folder: RunFolder, events: EventWriter, ranks: int) -> None:
-    config = folder.config()
+    config = inputs.as_started(folder)
     earlier = ModelFiles.load(folder.base_file) if folder.base_file.exists() else None
     files = locating.locate(config, earlier)
     model_config = read_model_config(config, files)
-    if not folder.data.exists():  # a resumed run keeps its tokens, and needs the source no more
-        with staged(folder.data) as draft:
-            tokenize(config, files, model_config, draft)
+    if damage := integrity.token_damage(folder):  # otherwise it keeps its tokens, and needs the source no more
+        _write_tokens(folder, config, files, model_config, events, damage[0])
 
     _settle(folder, config, files, model_config, _this_machine(folder, ranks), events)
 
     events.write(Phase("downloading" if files.revision else "loading"))
     files = locating.with_weights(files)
-    if earlier and checkpoints.saved(folder) and earlier.changes(files.folders):
+    if earlier and checkpoints.saved(folder) and (changed := earlier.changes(files.folders)):
         raise ConfigError(
-            f"The weights of `model` or `adapter` have changed since the run in {folder.path} began. "
-            "Put the earlier ones back, or train into a new `output_dir`."
+            f"The weights of `model` or `adapter` have changed since the run in {folder.path} began "
+            f"({', '.join(changed[:3])}). Put the earlier ones back, or train into a new `output_dir`."
         )
     files.save(folder.base_file)
+
+
+def _write_tokens(
+    folder: RunFolder, config: Config, files: ModelFiles, model_config: Any, events: EventWriter, lost: Path
+) -> None:
+    """The header gets the digests of what was really read. A run that has begun must get the same tokens again."""
+    header, begun, earlier = folder.header(), checkpoints.saved(folder), inventory(folder.data, folder.owner)
+    cannot = folder.damaged(lost, fix="The same tokens cannot be made again from `data`. Restore either from a copy.")
+    if begun and sources.fingerprint(config.data) != header["data_fingerprint"]:
+        raise cannot
+    with replacing(folder.data, folder.owner, lambda text: events.note(text, "warning")) as draft:
+        with inputs.held_still(config) as read:
+            tokenize(config, files, model_config, draft)
+        same = all(header.get(name, value) == value for name, value in read.items())
+        ids = file_digests({name: file for name, file in contents(draft).items() if file.suffix == ".arrow"})
+        if begun and not (same and ids.items() <= (earlier or ids).items()):
+            raise cannot
+        folder.update_header(**read)
+    trust.vouch_for(folder)
+    if begun:
+        events.note(f"{lost} was damaged or missing, so the data was tokenized again.", "warning")
+    elif not same:
+        events.note("The data has changed since the run was set up. It trains on the data as it is now.", "warning")
 
 
 def tokenize(config: Config, files: ModelFiles, model_config: Any, into: Path) -> DataReport:

@@ -2,7 +2,6 @@
 
 import pickle
 import subprocess
-import sys
 import tempfile
 
 from nbkit.config import Config
@@ -12,9 +11,9 @@ from nbkit.jobs import calls
 from nbkit.jobs.spawning import worker_environment
 from nbkit.planning.machines import Hardware, described
 from nbkit.planning.plan import Plan
-from nbkit.redaction import redact
 from nbkit.system.gpus import Gpu, read_gpus
 from nbkit.system.host import Host
+from nbkit.system.interpreters import module_command
 
 
 class Preview:
@@ -32,10 +31,10 @@ class Preview:
         self.error: NbkitError | None = None
         self._answer, self._output = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
         with tempfile.TemporaryFile() as question:
-            calls.dump((config, hardware, gpus or read_gpus(), host), question)  # the helper is shown no GPU
+            calls.send((config, hardware, gpus or read_gpus(), host), question, own_modules=True)  # it sees no GPU
             question.seek(0)
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "nbkit.jobs.preview_worker", str(self._answer.fileno())],
+                module_command("nbkit.jobs.preview_worker", str(self._answer.fileno())),
                 stdin=question,
                 stdout=self._output,
                 stderr=self._output,
@@ -53,7 +52,7 @@ class Preview:
                 if self._process.returncode == 0:
                     self.report, self.plan, self.error = pickle.load(self._answer)
                 else:
-                    output = redact(self._output.read()[-2000:].decode(errors="replace"))
+                    output = self._output.read()[-2000:].decode(errors="replace")
                     self.error = RunError(f"The model and the data could not be examined:\n\n{output}")
         return True
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from nbkit.config import Config
 from nbkit.data.tokenize.prepared import all_lengths
 from nbkit.errors import NbkitError, RunError
+from nbkit.jobs import calls
 from nbkit.jobs.preparation import tokenize
 from nbkit.model import locating
 from nbkit.model.loading import read_model_config
@@ -19,7 +20,9 @@ from nbkit.system.host import Host
 
 
 def main() -> None:
-    config, hardware, gpus, host = pickle.load(sys.stdin.buffer)
+    libraries = list(sys.path)
+    config, hardware, gpus, host = calls.receive(sys.stdin.buffer)  # data in memory may be of a class of the user's
+    sys.path[:] = libraries
     report = plan = error = None
     try:
         files = locating.locate(config)

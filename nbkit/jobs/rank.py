@@ -1,8 +1,6 @@
 """A rank from its fork to its exit: take a device, join the others, do the job, and report how that went."""
 
 import faulthandler
-import linecache
-import mmap
 import os
 import pickle
 import signal
@@ -90,9 +88,8 @@ def _join(reporter: Reporter) -> None:
 
 def _call(descriptor: int, folder: RunFolder, reporter: Reporter) -> Outcome:
     reporter.phase("running")
-    with mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as call:  # ranks share the file, and so its position
-        function, args, cell_sources = pickle.loads(call)
-    linecache.cache.update(cell_sources)
+    with calls.view(descriptor) as call:
+        function, args = calls.receive(call)
     value = function(*args)
     with folder.value_file(reporter.rank).open("wb") as file:
         try:

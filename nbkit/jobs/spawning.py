@@ -3,22 +3,23 @@
 import json
 import os
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Sequence
 
 from nbkit.errors import ConfigError, RunError
 from nbkit.jobs.job import Job
-from nbkit.redaction import redact
 from nbkit.store.folder import RunFolder
+from nbkit.system import full_disk
 from nbkit.system.files import cache_dir, read_json, write_json
 from nbkit.system.gpus import Gpu, read_gpus
+from nbkit.system.interpreters import library_path, module_command
 from nbkit.system.secrets import hub_token
 
 # What an Accelerator, a Trainer or an earlier launcher may have left in the kernel's environment.
 _STALE_PREFIXES = ("ACCELERATE_", "FSDP_", "TORCHELASTIC_", "MASTER_")
 _STALE_NAMES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "FORK_LAUNCHED")
+_CPU_RANKS = 32  # the most, unless the machine has more cores
 
 
 def claim_devices(num_processes: int | str | None, gpus: Sequence[Gpu] | None = None) -> tuple[list[Gpu], int]:
@@ -29,6 +30,11 @@ def claim_devices(num_processes: int | str | None, gpus: Sequence[Gpu] | None = 
         raise ConfigError(f"`num_processes` should be a whole number from 1, not {num_processes!r}.")
     if cards and ranks > len(cards):
         raise ConfigError(f"`num_processes` is {ranks}, but {len(cards)} GPUs are visible. Each process needs its own.")
+    if not cards and ranks > (most := max(_CPU_RANKS, count_cores())):
+        raise ConfigError(
+            f"`num_processes` is {ranks}, and this machine takes at most {most}: each process holds the libraries and "
+            f"a model. More than its {count_cores()} cores gain nothing."
+        )
     _refuse_if_held(cards[:ranks])
     return cards[:ranks], ranks
 
@@ -46,7 +52,8 @@ def spawn(
     job.poll()
     earlier = job.progress.supervisor
     folder.stop_file.unlink(missing_ok=True)
-    command = [sys.executable, "-m", "nbkit.jobs.supervisor", json.dumps([str(folder.path), ranks, deadline, call])]
+    folder.make_subfolders()
+    command = module_command("nbkit.jobs.supervisor", json.dumps([str(folder.path), ranks, deadline, call]))
     with folder.log_file(None).open("ab") as log:
         process = subprocess.Popen(
             command,
@@ -74,7 +81,7 @@ def count_cores() -> int:
 
 def worker_environment(gpus: Sequence[Gpu] = (), ranks: int = 1, cores: int | None = None) -> dict[str, str]:
     env = {k: v for k, v in os.environ.items() if not k.startswith(_STALE_PREFIXES) and k not in _STALE_NAMES}
-    env["PYTHONPATH"] = os.pathsep.join(os.fspath(entry) or "." for entry in sys.path)  # the kernel's own modules
+    env["PYTHONPATH"] = os.pathsep.join(library_path())
     env["PYTHONUNBUFFERED"] = "1"
     if token := hub_token():
         env["HF_TOKEN"] = token
@@ -95,12 +102,13 @@ def worker_environment(gpus: Sequence[Gpu] = (), ranks: int = 1, cores: int | No
 def _wait_for_start(job: Job, process: subprocess.Popen[bytes], earlier: object) -> None:
     while True:
         ended = process.returncode is not None
-        job.poll()
-        if job.progress.supervisor != earlier:
+        if job.poll() == "running" or job.progress.supervisor != earlier or (ended and not job.folder.exists()):
             return
+        if ended and full_disk.is_full(job.folder.path):
+            raise RunError(f"The run cannot start in {job.folder.path}. {full_disk.ADVICE} {job.folder.remains()}")
         if ended:
             log = job.folder.log_file(None)
-            output = redact(log.read_text(errors="replace")[-2000:])
+            output = log.read_text(errors="replace")[-2000:]
             raise RunError(f"The supervisor could not start. Check the installation.\n\n{output}\nLog: {log}", log=log)
         time.sleep(0.02)
 

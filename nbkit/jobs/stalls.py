@@ -4,20 +4,18 @@ Each heartbeat says how long its rank has been idle (`training/heartbeat.py`). A
 too, so the job has stalled only when all are idle, or when one has stopped beating altogether.
 """
 
-import contextlib
 import os
-import signal
 import time
-
-import psutil
 
 from nbkit.formatting import format_duration
 from nbkit.jobs.downloads import DownloadWatch
+from nbkit.jobs.stacks import read_stacks
 from nbkit.store.events import Failure
 from nbkit.store.folder import RunFolder
 from nbkit.store.progress import Progress
 
 _CONNECT_SECONDS = 60
+_MOST_SHOWN = 4
 
 
 class StallWatch:
@@ -46,22 +44,11 @@ class StallWatch:
         if not silent and any(rank.idle < limit for rank in ranks.values()):
             return None
         self._reported = True
-        culprit = silent[0] if silent else min(ranks, key=lambda number: (ranks[number].waiting, number))
-        advice = (
-            "The processes cannot exchange data. Try `num_processes=1`, or another machine."
-            if connecting
-            else "Its stack shows where it waits. Resuming continues from the last checkpoint."
-        )
-        message = f"Rank {culprit} stalled while {ranks[culprit].phase}: no progress for {format_duration(limit)}."
-        return Failure(f"{message} {advice}", rank=culprit, traceback=self._stack(culprit))
-
-    def _stack(self, rank: int) -> str:
-        """Ranks dump their stacks on SIGUSR1, which works even inside native code."""
-        file = self._folder.stack_file(rank)
-        with contextlib.suppress(psutil.Error, OSError):
-            if process := self._progress.ranks[rank].process.find():
-                process.send_signal(signal.SIGUSR1)
-                process.resume()  # a suspended process takes no signals
-                time.sleep(1)
-            return file.read_text(errors="replace")
-        return ""
+        stacks = read_stacks(self._folder, ranks)
+        culprit = min(silent or ranks, key=lambda n: (ranks[n].waiting or stacks[n].in_collective, n))
+        lines = [f"Rank {culprit} stalled while {ranks[culprit].phase}: no progress for {format_duration(limit)}."]
+        if connecting:
+            lines[0] += " The processes cannot exchange data. Try `num_processes=1`, or another machine."
+        in_order = sorted(ranks, key=lambda number: number != culprit)[:_MOST_SHOWN]
+        lines += [f"Rank {number} waits at {place}" for number in in_order if (place := stacks[number].place)]
+        return Failure("\n".join(lines), rank=culprit, traceback=str(stacks[culprit]))

@@ -9,7 +9,9 @@ from typing import Any
 from nbkit.errors import RunError
 from nbkit.jobs import calls
 from nbkit.jobs.job import Job
+from nbkit.jobs.opening import repair
 from nbkit.settings import Settings
+from nbkit.store import integrity, trust
 from nbkit.store.folder import RunFolder
 from nbkit.system.gpus import read_gpus
 
@@ -21,9 +23,14 @@ def saved_result(folder: RunFolder) -> Path:
         raise RunError(f"{folder.path} is a launched function's folder, which holds no model. Use a training run.")
     if job.poll() == "running":
         raise RunError(f"The run in {folder.path} is still going. Call `run.wait()` or `run.stop()` first.")
+    repair(folder)
+    integrity.check_links(folder)
     result = folder.result()
-    if not result.is_dir():
+    if not result.is_dir() and job.poll() != "finished":
         raise RunError(f"The run in {folder.path} has {job.poll()} without saving a model. Call `run.resume()` first.")
+    for file in integrity.result_damage(folder, exact=False):
+        raise integrity.result_error(folder, file)
+    integrity.check_records(folder)
     return result
 
 
@@ -35,6 +42,7 @@ class Task:
 
     def __init__(self, function: str, folder: RunFolder, *args: Any, items: int) -> None:
         saved_result(folder)
+        trust.check_trust(folder)
         cards = read_gpus() if items else []
         sharded = Settings.load(folder.settings_file).strategy != "ddp"
         ranks = 1 if sharded else max(min(len(cards), items), 1)

@@ -10,18 +10,21 @@ from typing import Any
 from nbkit.config import Config, settings_with
 from nbkit.errors import ConfigError
 from nbkit.formatting import MIB, format_size
+from nbkit.jobs.opening import warn
 from nbkit.kaggle import notebook, payload, wheel
 from nbkit.kaggle.mounts import ARCHIVE, INPUTS
 from nbkit.kaggle.notebook_run import default_folder
 from nbkit.kaggle.offline import PYTHON, download_missing
 from nbkit.redaction import redact
-from nbkit.system.files import staged, write_json
+from nbkit.system.files import write_json
+from nbkit.system.inventories import INVENTORY, owner_of, replacing, set_aside
 
 _OWNER = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
 _SLUG = r"[a-z0-9]+(?:-[a-z0-9]+)*"
 _DATASET_SUFFIX = "-files"
 _LONGEST_NAME = 50 - len(_DATASET_SUFFIX)
 _CONTENTS = {"kernel-metadata.json", "train.ipynb", "dataset"}
+_WRITER = "kaggle bundle"
 # How many parts after its kind name a source: owner/slug, or owner/model/framework/variation/version.
 _SOURCE_PARTS = {"datasets": 2, "notebooks": 2, "models": 5}
 
@@ -52,9 +55,13 @@ class Bundle:
         self._check_config(config)
         target = self.folder.resolve()
         try:
-            if target.exists() and {path.name for path in target.iterdir()} not in (set(), _CONTENTS):
+            if Path.cwd().is_relative_to(target):
+                raise ConfigError(f"{self.folder} is or holds the working folder. Choose another --folder.")
+            if target.exists() and {path.name for path in target.iterdir()} - {INVENTORY} not in (set(), _CONTENTS):
                 raise ConfigError(f"{self.folder} holds other files than a bundle's. Choose another --folder.")
-            with staged(target) as draft:
+            if target.exists() and any(target.iterdir()) and owner_of(target) != _WRITER:  # from release 0.1
+                warn(f"The earlier bundle is now in {set_aside(target)}.")
+            with replacing(target, _WRITER, warn) as draft:
                 config = self._write_dataset(config, draft / "dataset")
                 _check_no_secret(config)
                 write_json(draft / "train.ipynb", notebook.for_config(config))

@@ -7,8 +7,8 @@ from typing import Any
 from nbkit import api
 from nbkit.config import Config, as_config, settings_with
 from nbkit.errors import NbkitError
-from nbkit.jobs import starting
 from nbkit.jobs.job import Job
+from nbkit.jobs.opening import reopened
 from nbkit.kaggle.mounts import INPUTS, attached, locate
 from nbkit.run import Run
 from nbkit.store import checkpoints
@@ -36,15 +36,15 @@ def train(
     config = config.replace(output_dir=folder.path)
     if not folder.exists() and (earlier := _furthest(folder.path.name, config, inputs)):
         print(f"Copying the attached run {earlier.path}.")
-        starting.reopen(earlier, {"output_dir": folder.path})
-        _follow_moved_weights(folder, config, inputs)
+        with reopened(earlier, {name: getattr(config, name) for name in settings_with("free")}):
+            _follow_moved_weights(folder, config, inputs)
     try:
         run = api.train(config)
     except NbkitError as error:
         if not (is_batch() and checkpoints.saved(folder)):
             raise
         print(f"THE RUN FAILED. The notebook ends normally so that Kaggle keeps {folder.path}.\n\n{error}")
-        run = Run(folder.path)
+        run = Run(folder.path, trust_remote_code=config.trust_remote_code or None)
     if run.status != "finished" and checkpoints.saved(folder):
         print(_TO_CONTINUE)
     return run

@@ -1,7 +1,6 @@
 """The wheels that a Kaggle notebook needs when its internet is off: those that the image lacks or has too old."""
 
 import subprocess
-import sys
 import tempfile
 import zipfile
 from collections.abc import Iterable
@@ -14,6 +13,7 @@ from packaging.utils import canonicalize_name
 
 from nbkit.errors import NbkitError
 from nbkit.redaction import redact
+from nbkit.system.interpreters import module_command
 
 PYTHON = "3.13"
 
@@ -58,7 +58,7 @@ def download_missing(requirements: Iterable[str], folder: Path, python: str = PY
 
 def _download(requirement: str, folder: Path, python: str) -> Path:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        command = [sys.executable, "-m", "pip", "download", requirement, "--dest", scratch, "--quiet", "--no-deps"]
+        command = module_command("pip", "download", requirement, "--dest", scratch, "--quiet", "--no-deps")
         command += ["--only-binary=:all:", f"--python-version={python}", *(f"--platform={tag}" for tag in _PLATFORMS)]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         if done.returncode:

@@ -20,6 +20,7 @@ from nbkit.errors import ConfigError, DataError
 from nbkit.kaggle.mounts import INPUTS
 from nbkit.model import locating
 from nbkit.system.files import is_local, is_path
+from nbkit.system.links import refuse_links
 from nbkit.system.secrets import hub_token
 
 _SAVED_DATASET_FILES = ("state.json", "dataset_info.json", local_files.SPLIT_LIST)
@@ -107,6 +108,8 @@ def _data(config: Config, mount: str, offline: bool, scratch: Path, leave_out: P
     files = [file for file in local_files.data_files(path) if not file.is_relative_to(leave_out)]
     if not files:
         raise DataError(f"The folder {path} holds no data file. Check the path.")
+    if run := locating.run_holding(path):
+        refuse_links([path], run)
     files += [file for name in _SAVED_DATASET_FILES for file in path.rglob(name)]
     members = {f"data/{_unzipped(file.relative_to(path).as_posix())}": file for file in files}
     if len(members) < len(files):

@@ -42,7 +42,7 @@ class ModelFiles:
 
     def changes(self, folders: Folders) -> list[str]:
         """The files in which `folders` differ from these weights. They may be the model's or the adapter's alone."""
-        if self.digests:
+        if self.identity == value_digest(self.digests):
             return changed_files(self.digests, weight_digests(folders), folders)
         comparable = folders.keys() >= self.folders.keys()  # one sample covers both
         return list(folders) if comparable and sampled_digest(folders.values()) != self.identity else []
@@ -84,9 +84,9 @@ def locate(config: Config, earlier: ModelFiles | None = None) -> ModelFiles:
 def local_folders(config: Config) -> dict[str, Path]:
     """As `ModelFiles.folders`, for those that are on this machine. The Hub is not asked."""
     names = {"model": config.model, "adapter": config.adapter}
-    if is_local(config.model) and is_adapter(folder := _folder(config.model, "`model`")):
+    if is_local(config.model) and is_adapter(folder := local_folder(config.model, "`model`")):
         names = {"model": _base_of(folder), "adapter": config.model}
-    return {role: _folder(name, f"`{role}`") for role, name in names.items() if name and is_local(name)}
+    return {role: local_folder(name, f"`{role}`") for role, name in names.items() if name and is_local(name)}
 
 
 def with_weights(files: ModelFiles) -> ModelFiles:
@@ -123,6 +123,20 @@ def is_adapter(folder: Path) -> bool:
     return (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file()
 
 
+def is_written_by(run: Path, path: Path) -> bool:
+    return path == result_in(run) or path.parent == run / "checkpoints"
+
+
+def local_folder(name: str, role: str) -> Path:
+    path = Path(name).expanduser().resolve()
+    if run := run_holding(path):
+        path = result_in(run) if path == run else path  # a run folder stands for its result
+        refuse_links([path] * is_written_by(run, path), run)
+    if not path.exists():
+        raise RunError(f"There is no folder {path} for {role}. Check the path.")
+    return path
+
+
 def _base_of(adapter: Path) -> Any:
     try:
         return read_json(adapter / "adapter_config.json").get("base_model_name_or_path")
@@ -138,17 +152,7 @@ def _adapter(name: str, revision: str | None) -> Path:
 
 
 def _folder(name: str, role: str, revision: str | None = None) -> Path:
-    path = Path(name).expanduser().resolve()
-    run = run_holding(path)
-    if run == path:  # a run folder stands for its result
-        path = result_in(run)
-    if run and (path == result_in(run) or path.parent.name == "checkpoints"):
-        refuse_links([path], run)
-    if path.exists():
-        return path
-    if is_path(name):
-        raise RunError(f"There is no folder {path} for {role}. Check the path.")
-    return _download(name, SMALL_FILES, revision)
+    return local_folder(name, role) if is_local(name) or is_path(name) else _download(name, SMALL_FILES, revision)
 
 
 def _download_weights(name: str, revision: str) -> None:

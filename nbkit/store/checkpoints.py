@@ -1,5 +1,6 @@
 """Which checkpoints count. One does once it has a manifest, which is written after every rank's files."""
 
+import contextlib
 import shutil
 import zlib
 from collections.abc import Callable
@@ -9,12 +10,14 @@ from typing import Any
 
 from nbkit.errors import RunError
 from nbkit.formatting import format_size
-from nbkit.store.folder import RunFolder
+from nbkit.store.folder import CHECKPOINT_NAME, RunFolder
 from nbkit.system.files import read_json, remove_folder, write_json
+from nbkit.system.inventories import contents, set_aside
 
 FORMAT_VERSION = 1
 _MANIFEST = "manifest.json"
 _KEEP = 2
+_UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError)
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Checkpoint:
 
 def saved(folder: RunFolder) -> list[Path]:
     """The checkpoints' folders, oldest first, unverified."""
-    return sorted(folder.checkpoints.glob("step-*"))
+    return sorted(path for path in folder.checkpoints.glob("step-*") if CHECKPOINT_NAME.fullmatch(path.name))
 
 
 def make_room(folder: RunFolder, size: int) -> None:
@@ -38,7 +41,7 @@ def make_room(folder: RunFolder, size: int) -> None:
     if (free := shutil.disk_usage(folder.path).free) < size:
         raise RunError(
             f"The disk is too full: saving takes {format_size(size)} and {format_size(free)} is free in {folder.path}. "
-            "Free some space and resume, or resume with `output_dir` on a larger disk."
+            f"Free some space and resume, or resume with `output_dir` on a larger disk. {folder.remains()}"
         )
 
 
@@ -57,10 +60,11 @@ def latest(folder: RunFolder, warn: Callable[[str], None]) -> Checkpoint | None:
     for path in reversed(saved(folder)):
         try:
             manifest = _verified_manifest(path)
-        except (OSError, ValueError, KeyError) as error:
-            warn(f"Checkpoint {path.name} is damaged ({error}), so the run goes back to before it.")
-            remove_folder(folder.checkpoints / "damaged")
-            path.rename(folder.checkpoints / "damaged")
+        except _UNREADABLE as error:
+            for earlier in folder.checkpoints.glob("damaged.kept-*"):
+                _remove(earlier)
+            kept = set_aside(path, "damaged")
+            warn(f"Checkpoint {path.name} is damaged ({error}), so the run goes back to before it. It is now {kept}.")
         else:
             return Checkpoint(path, manifest["step"], manifest["elapsed"], manifest["num_tokens"])
     return None
@@ -70,8 +74,16 @@ def _verified_manifest(path: Path) -> dict[str, Any]:
     manifest: dict[str, Any] = read_json(path / _MANIFEST)
     if manifest["version"] != FORMAT_VERSION:
         raise RunError(f"{path} was written by a newer nbkit (format {manifest['version']}). Upgrade nbkit.")
+    numbers = (manifest["step"], manifest["elapsed"], manifest["num_tokens"])
+    if (
+        not manifest["files"]
+        or not all(isinstance(n, int | float) for n in numbers)
+        or numbers[0] != int(path.name[5:])
+    ):
+        raise ValueError(f"{_MANIFEST} is not as it was written")
+    found = contents(path)
     for name, checksum in manifest["files"].items():
-        if _checksum(path / name) != checksum:
+        if name not in found or _checksum(found[name]) != checksum:
             raise ValueError(f"{name} is not as it was written")
     return manifest
 
@@ -85,7 +97,12 @@ def _checksum(path: Path) -> int:
 
 
 def _remove(path: Path) -> None:
-    """Rename first, so that a kill in the middle leaves nothing that looks like a checkpoint."""
-    doomed = path.with_name(".removed")
+    """Unless it holds a file that its manifest does not list, which is somebody else's."""
+    listed = {_MANIFEST}
+    with contextlib.suppress(*_UNREADABLE):
+        listed |= read_json(path / _MANIFEST)["files"].keys()
+    if any(name not in listed and not file.is_symlink() for name, file in contents(path).items()):
+        return
+    doomed = path.with_name(".removed")  # so that a kill in the middle leaves nothing that looks like a checkpoint
     remove_folder(doomed)
     remove_folder(path.rename(doomed))

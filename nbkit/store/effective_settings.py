@@ -14,10 +14,10 @@ def effective_settings(folder: RunFolder) -> dict[str, Any]:
     """Each "auto" is what it came to, and a field that played no part is left out. `trainer_args` is spread out."""
     config = folder.config()
     values = dict(resolved(config))
-    with contextlib.suppress(OSError):  # a run that has not started has settled nothing
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # not settled yet, or damaged
         settled = read_json(folder.settings_file)
         values |= {name: settled[name] for name in PLANNED}
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         if (base := read_json(folder.base_file))["adapter"]:  # a continued adapter keeps its own shape
             values |= {"model": base["name"], "adapter": config.adapter or config.model}
             saved = read_json(folder.adapter / "adapter_config.json")

@@ -26,7 +26,9 @@ class EventWriter:
         self.attempt = attempt
         self.rank = rank
         self._path = folder.events / f"{name}.jsonl"
-        self._append("\n")  # ends any line that a killed process left half written
+        self._torn = True  # a kill or a full disk may have left the last line half written
+        folder.events.mkdir(exist_ok=True)
+        self._append("")
 
     def write(self, event: Event) -> None:
         rank = self.rank if event.rank is None else event.rank
@@ -38,8 +40,10 @@ class EventWriter:
         self.write(Note(level, text))
 
     def _append(self, text: str) -> None:
-        with self._path.open("ab", buffering=0) as file:
+        text, self._torn = "\n" * self._torn + text, True
+        with self._path.open("ab") as file:
             file.write(text.encode())
+        self._torn = False
 
 
 def _without_secrets(fields: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -77,7 +81,7 @@ class EventReader:
     def read(self) -> list[Event]:
         """The events written since the last call, oldest first."""
         # The supervisor's file is read first: once it says that a run has ended, the others are complete.
-        paths = sorted(self._folder.glob("*.jsonl"), key=lambda path: path.stem != "supervisor")
+        paths = sorted(filter(Path.is_file, self._folder.glob("*.jsonl")), key=lambda path: path.stem != "supervisor")
         events = []
         for record in (record for path in paths for record in self._tails.setdefault(path, Tail(path)).records()):
             with contextlib.suppress(KeyError, TypeError, ValueError):  # a later release's kind, or damage

@@ -5,13 +5,12 @@ from pathlib import Path
 
 from nbkit.errors import RunError
 from nbkit.hub import hub_client, hub_failures
-from nbkit.store import checkpoints
+from nbkit.store import checkpoints, integrity
 from nbkit.store.event_log import EventWriter
-from nbkit.store.folder import RunFolder
-from nbkit.system.files import read_json, staged
+from nbkit.store.folder import MOVABLE, RunFolder
+from nbkit.system.files import read_json
 
-_PARTS = ["*.yaml", "run.json", "base.json", "settings.json", "plan.json", "events/*", "data/*", "source/*"]
-_RESULTS = ["adapter/*", "model/*"]
+_PARTS = ["config.yaml", "run.json", "base.json", "settings.json", "plan.json", "events/*"]
 
 
 class Mirror:
@@ -30,17 +29,19 @@ class Mirror:
     def finish(self) -> None:
         if self._thread:
             self._thread.join()
-        if checkpoints.saved(self._folder) or self._folder.has_result():
+        if checkpoints.saved(self._folder) or self._folder.result().exists():
             self._upload()
 
     def _upload(self) -> None:
         newest = [f"checkpoints/{path.name}/*" for path in checkpoints.saved(self._folder)[-1:]]
+        parts = [f"{self._folder.place(name).name}/*" for name in MOVABLE]
         try:
+            integrity.check_links(self._folder)
             hub = hub_client()
             hub.upload_folder(
                 repo_id=self._repo,
                 folder_path=self._folder.path,
-                allow_patterns=_PARTS + _RESULTS + newest,
+                allow_patterns=_PARTS + parts + newest,
                 delete_patterns=["checkpoints/*"],
                 ignore_patterns=["*/README.md"],  # the Hub rejects a model card whose base is a local folder
                 commit_message="Mirror the run",
@@ -50,21 +51,25 @@ class Mirror:
             self._events.note(f"The run could not be copied to {self._repo}: {error}", "warning")
 
 
-def connect(repo: str, folder: RunFolder) -> None:
-    """Check that `repo` is private and is this run's. If the run exists only there, download it into `folder`."""
+def holds_a_run(repo: str) -> bool:
+    """Check that `repo` is private, and is a mirror or empty."""
     hub = hub_client()
     with hub_failures(repo):
         hub.create_repo(repo, private=True, exist_ok=True)
         if not hub.repo_info(repo).private:
             raise RunError(f"{repo} is public, and a mirror holds your data. Name a new or private `mirror_repo`.")
         files = set(hub.list_repo_files(repo)) - {".gitattributes"}
-        if not files:
-            return
-        if "run.json" not in files:
-            raise RunError(f"{repo} holds other files, which a mirror would replace. Name a new `mirror_repo`.")
+    if files and "run.json" not in files:
+        raise RunError(f"{repo} holds other files, which a mirror would replace. Name a new `mirror_repo`.")
+    return bool(files)
+
+
+def fetch(repo: str, folder: RunFolder) -> None:
+    """Download the run in `repo`, or check that it is the one that `folder` has."""
+    hub = hub_client()
+    with hub_failures(repo):
         if not folder.exists():
-            with staged(folder.path) as draft:
+            with folder.receiving() as draft:
                 hub.snapshot_download(repo, local_dir=draft)
-                (draft / "logs").mkdir(exist_ok=True)
         elif read_json(Path(hub.hf_hub_download(repo, "run.json")))["created"] != folder.header()["created"]:
             raise RunError(f"{repo} mirrors another run than {folder.path}. Name a new `mirror_repo`.")

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import math
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 from nbkit.config import Config, as_config, settings_with
 from nbkit.errors import ConfigError, field_error
 
+_MOST_RUNS = 1000
 _PLAIN_VALUE = re.compile(r"[\w.+-]{1,24}")
 
 
@@ -25,6 +27,8 @@ def grid(config: Any, fields: Mapping[str, Any]) -> dict[str, Config]:
         if not values or name == "output_dir":
             problem = "is an empty list. Give it a value." if not values else "is the whole sweep's folder. Give one."
             raise field_error(name, problem)
+    if math.prod(map(len, axes.values())) > _MOST_RUNS:
+        raise ConfigError(f"These values make more than {_MOST_RUNS:,} runs, which is the most in a sweep. Try fewer.")
     configs: dict[str, Config] = {}
     for places in itertools.product(*(range(len(values)) for values in axes.values())):
         one = as_config(config, **fixed, **{name: axes[name][at] for name, at in zip(axes, places, strict=True)})
@@ -44,7 +48,7 @@ def _alternatives(name: str, value: Any) -> list[Any] | None:
         value = value.tolist()
     if not isinstance(value, list | tuple | range):
         return None
-    values: list[Any] = list(value)
+    values: list[Any] = list(value[: _MOST_RUNS + 1] if isinstance(value, range) else value)
     values = [item.item() if getattr(item, "ndim", None) == 0 else item for item in values]  # NumPy's numbers
     if name == "data" and all(isinstance(item, Mapping) and not hasattr(item, "column_names") for item in values):
         return None

@@ -13,11 +13,13 @@ from nbkit.config import Config
 from nbkit.errors import ConfigError, NbkitError, RunError
 from nbkit.jobs import starting
 from nbkit.jobs.job import Job
+from nbkit.jobs.opening import opened
 from nbkit.jobs.spawning import claim_devices, count_cores
 from nbkit.store.curves import Series
 from nbkit.store.event_log import EventWriter
 from nbkit.store.events import End, Failure
 from nbkit.store.folder import RunFolder
+from nbkit.store.integrity import essence
 from nbkit.sweeps.comparison import Entry, read_entry
 from nbkit.sweeps.grid import grid
 from nbkit.sweeps.placement import Need, Placement
@@ -33,6 +35,7 @@ class _Member:
     label: str
     job: Job
     queued: bool
+    settings: dict[str, Any]
     need: Need | None = None
     series: Series = field(default_factory=Series)
 
@@ -55,11 +58,12 @@ def sweep(config: Any, fields: Mapping[str, Any], open_view: OpenView) -> list[R
 
 
 def _open(label: str, config: Config) -> _Member:
-    job = Job(starting.open_folder(config))
-    status = job.poll()
-    if job.progress.supervisor is None:  # if its turn never comes, it has not failed
-        EventWriter(job.folder, "kernel", 0).write(End("stopped"))
-    return _Member(label, job, queued=status not in ("running", "finished"))
+    with opened(config) as folder:
+        job = Job(RunFolder(folder.path, config.trust_remote_code or None))
+        status = job.poll()
+        if job.progress.supervisor is None:  # if its turn never comes, it has not failed
+            EventWriter(folder, "kernel", 0).write(End("stopped"))
+        return _Member(label, job, status not in ("running", "finished"), essence(folder.config()))
 
 
 class _Queue:
@@ -120,6 +124,8 @@ class _Queue:
         )
 
     def _try_start(self, member: _Member) -> bool:
+        if essence(member.job.folder.config()) != member.settings:
+            raise RunError(f"Another run has taken {member.job.folder.path} while this sweep's was queued there.")
         member.need = need = member.need or self._placement.need(member.job.folder, alone=self._unfinished == 1)
         running = [other.need or Need(len(other.job.progress.ranks) or 1) for other in self._running()]
         lanes_taken, host_taken = sum(other.ranks for other in running), sum(other.host_share for other in running)

@@ -1,6 +1,7 @@
 """Finding files, and writing them so that a process killed halfway leaves the old content or the new."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -15,6 +16,7 @@ from nbkit.system.links import entries_under
 
 T = TypeVar("T")
 DRIVES = ("/content/drive", "/content/gdrive")  # where Colab mounts Google Drive
+_parser: Any = functools.cache(pydantic.TypeAdapter)
 
 
 def write_text(path: Path, text: str | Iterable[str]) -> None:
@@ -44,7 +46,7 @@ def read_record(path: Path, kind: type[T], version: int | None = None) -> T:
     saved = read_json(path)
     if version and isinstance(saved, dict) and saved.get("version") != version:
         raise ValueError(f"it has format {saved.get('version')}, and this nbkit reads {version}; upgrade nbkit")
-    return pydantic.TypeAdapter(kind).validate_python(saved)
+    return _parser(kind).validate_python(saved)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from nbkit.system.digests import file_digest, file_digests
 from nbkit.system.files import finish_staging, read_json, remove_file, staged, write_json
@@ -15,12 +16,21 @@ INVENTORY = ".nbkit-files.json"
 Warn = Callable[[str], None]
 
 
-def inventory(folder: Path) -> dict[str, str] | None:
-    """Each file's digest by its name. Release 0.1 kept no such list."""
-    with contextlib.suppress(OSError, ValueError):
-        if isinstance(listed := read_json(folder / INVENTORY), dict):
-            return listed
-    return None
+def owner_of(folder: Path) -> str | None:
+    """Release 0.1 kept no inventories. One that was copied from another run's folder names that run."""
+    return None if folder.is_symlink() else _read(folder).get("owner")
+
+
+def inventory(folder: Path, owner: str) -> dict[str, str] | None:
+    """The digest of each file that `owner` wrote, by its name."""
+    return _read(folder)["files"] if owner_of(folder) == owner else None
+
+
+def _read(folder: Path) -> dict[str, Any]:
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+        if (folder / INVENTORY).is_file() and isinstance((saved := read_json(folder / INVENTORY))["files"], dict):
+            return dict(saved)
+    return {}
 
 
 def contents(folder: Path) -> dict[str, Path]:
@@ -29,20 +39,20 @@ def contents(folder: Path) -> dict[str, Path]:
 
 
 @contextlib.contextmanager
-def replacing(folder: Path, warn: Warn) -> Iterator[Path]:
+def replacing(folder: Path, owner: str, warn: Warn) -> Iterator[Path]:
     """As `staged`, for a folder that users see. What they put in the old one stays where it was."""
-    with staged(folder, lambda old: _retire(old, folder, warn)) as draft:
+    with staged(folder, lambda old: _retire(old, folder, owner, warn)) as draft:
         yield draft
-        write_json(draft / INVENTORY, file_digests(contents(draft)))
+        write_json(draft / INVENTORY, {"owner": owner, "files": file_digests(contents(draft))})
 
 
-def finish_replacing(folder: Path, warn: Warn) -> None:
-    finish_staging(folder, lambda old: _retire(old, folder, warn))
+def finish_replacing(folder: Path, owner: str, warn: Warn) -> None:
+    finish_staging(folder, lambda old: _retire(old, folder, owner, warn))
 
 
-def remove_written(folder: Path) -> None:
+def remove_written(folder: Path, owner: str) -> None:
     """The folder itself goes only if nothing else is in it."""
-    if folder.is_symlink() or (listed := inventory(folder)) is None:
+    if (listed := inventory(folder, owner)) is None:
         return
     for name, path in contents(folder).items():
         if name in listed and not path.is_symlink() and path.is_file() and file_digest(path) == listed[name]:
@@ -57,12 +67,12 @@ def set_aside(path: Path, name: str | None = None) -> Path:
     return path.rename(next(place for place in places if not os.path.lexists(place)))
 
 
-def _retire(old: Path, folder: Path, warn: Warn) -> None:
+def _retire(old: Path, folder: Path, owner: str, warn: Warn) -> None:
     """Each step can be repeated after a kill."""
-    remove_written(old)
+    remove_written(old, owner)
     if old.is_dir() and not old.is_symlink():
         for name, path in contents(old).items():
-            if not os.path.lexists(folder / name):
+            if not os.path.lexists(folder / name) and (folder / name).resolve().is_relative_to(folder.parent.resolve()):
                 with contextlib.suppress(OSError):  # a file has the name of its folder now
                     (folder / name).parent.mkdir(parents=True, exist_ok=True)
                     path.rename(folder / name)

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 
 from nbkit.model.adapters import trainable
-from nbkit.store import checkpoints
-from nbkit.system.files import copy_files, read_json, staged, write_json
+from nbkit.store import checkpoints, trust
+from nbkit.system.files import copy_files, read_json, write_json
+from nbkit.system.inventories import replacing
 from nbkit.training.session import Session
 
 
@@ -18,7 +19,7 @@ def save_result(session: Session, model: Any, weights: dict[str, torch.Tensor] |
     folder, lora = session.folder, bool(session.config.lora_r)
     parameters = set(weights.values()) if weights else trainable(model).values() if lora else model.parameters()
     checkpoints.make_room(folder, 4 * sum(parameter.numel() for parameter in parameters))
-    with staged(folder.result()) as draft:
+    with replacing(folder.result(), folder.owner, lambda text: session.reporter.note(text, "warning")) as draft:
         if lora:
             model.save_pretrained(draft, state_dict=weights, selected_adapters=["default"], save_embedding_layers=False)
             (draft / "README.md").unlink(missing_ok=True)  # PEFT's is an empty form
@@ -31,3 +32,4 @@ def save_result(session: Session, model: Any, weights: dict[str, torch.Tensor] |
         model.generation_config.to_json_file(draft / "generation_config.json")
         stops = {"eos_token_id": read_json(folder.data / "stop_ids.json")}
         write_json(draft / "generation_config.json", read_json(draft / "generation_config.json") | stops)
+    trust.vouch_for(folder)  # the result may bring the model's code

@@ -53,7 +53,7 @@ def _look(folder: Path, found: Found, is_root: bool) -> list[Path]:
         return []
     names = entries.keys()
     if "run.json" in names and "events" in names:
-        return [folder / name for name in ("adapter", "model") if name in names]
+        return [folder / name for name in ("adapter", "model", "nbkit-adapter", "nbkit-model") if name in names]
     if "adapter_config.json" in names:
         _offer(found.adapters, folder)
     elif "config.json" in names and any(name.endswith((".safetensors", ".bin")) for name in names):

@@ -1,0 +1,294 @@
+"""Finding, making or copying a run's folder. The same config never overwrites its run: it continues or returns it."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import shutil
+import sys
+import tempfile
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from nbkit.config import MANAGED_TRAINER_ARGS, Config, settings_with
+from nbkit.data.readers import sources
+from nbkit.data.readers.paths import check_source
+from nbkit.errors import ConfigError, RunError, field_error
+from nbkit.jobs.job import Job
+from nbkit.model.locating import ModelFiles
+from nbkit.planning.plan import Plan
+from nbkit.settings import Settings
+from nbkit.store import checkpoints, inputs, integrity, mirror, trust
+from nbkit.store.event_log import EventWriter
+from nbkit.store.events import End, Failure
+from nbkit.store.folder import MOVABLE, RunFolder
+from nbkit.system import full_disk
+from nbkit.system.files import copy_files, is_local
+from nbkit.system.inventories import finish_replacing, owner_of, remove_written, replacing, set_aside
+from nbkit.system.links import belongs_to, entries_under, refuse_links
+from nbkit.system.secrets import plain
+
+
+@contextlib.contextmanager
+def opened(config: Config) -> Iterator[RunFolder]:
+    """The folder for `config`, a new one or the one with the same run. Other callers wait until the block ends."""
+    _check_settings(config)
+    with contextlib.ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="nbkit-")))
+        own_data = None if isinstance(config.data, str) else sources.store(config.data, scratch)
+        config = _with_absolute_paths(config.replace(data=own_data or config.data))
+        check_source(config.data)
+        fingerprint = sources.fingerprint(config.data)
+        folder = RunFolder(config.output_dir or _default_folder(config, fingerprint))
+        mirrored = bool(config.mirror_repo and mirror.holds_a_run(config.mirror_repo))
+        stack.enter_context(_claimed(folder))
+        if config.mirror_repo and mirrored:
+            mirror.fetch(config.mirror_repo, folder)
+        with folder.start_lock():  # a supervisor may be on its way whose caller was killed
+            if folder.exists() and _has_work(folder):
+                _continue(folder, config, fingerprint)
+            else:
+                _create(folder, config, fingerprint, own_data)
+        yield folder
+
+
+@contextlib.contextmanager
+def reopened(source: RunFolder, changes: dict[str, Any]) -> Iterator[RunFolder]:
+    """As `opened`, for resuming with `changes`. If they name another `output_dir`, the folder is a copy."""
+    config = source.config().replace(**changes)
+    _check_settings(config)
+    _check_same_run(source, config, sources.fingerprint(config.data) if "data" in changes else None)
+    said = config.trust_remote_code if "trust_remote_code" in changes else source.trust_remote_code
+    with _claimed(RunFolder(config.output_dir or source.path, said)) as folder:
+        if folder.path != source.path and not folder.exists():
+            _copy(source, folder)
+        elif folder.header()["created"] != source.header()["created"]:
+            raise ConfigError(f"{folder.path} holds another run. Choose a new `output_dir`.")
+        repair(folder)
+        job = Job(folder)
+        damage = integrity.result_damage(folder, exact=True) if job.poll() == "finished" else []
+        if damage or job.poll() not in ("running", "finished"):
+            _check_resumable(folder)
+            config = _as_consented(source, folder, config, changes)
+            if config.mirror_repo and mirror.holds_a_run(config.mirror_repo):
+                mirror.fetch(config.mirror_repo, folder)
+            _change_settings(folder, config)
+        for file in damage[:1]:
+            lost = Failure.of(integrity.result_error(folder, file))
+            EventWriter(folder, "kernel", job.progress.last_attempt + 1).write(End("failed", lost))
+        yield folder
+
+
+def repair(folder: RunFolder) -> None:
+    """Finish or undo the replacements that a kill cut short."""
+    with contextlib.suppress(OSError):  # a read-only run is repaired in its copy
+        if cut_short := [part for part in map(folder.place, MOVABLE) if any(folder.path.glob(f".{part.name}.*"))]:
+            with folder.lock():
+                for part in cut_short * (Job(folder).poll() != "running"):
+                    finish_replacing(part, folder.owner, warn)
+
+
+def warn(text: str) -> None:
+    print(plain(f"Warning: {text}"), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def _claimed(folder: RunFolder) -> Iterator[RunFolder]:
+    try:
+        _check_writable(folder)
+        if not folder.has_lock_file():  # so that none is left among somebody else's files
+            _check_free(folder)
+        folder.path.mkdir(parents=True, exist_ok=True)
+        with folder.lock():
+            folder.finish_receiving()
+            _check_free(folder)
+            yield folder
+    except OSError as error:
+        advice = full_disk.ADVICE if full_disk.means_full(error) else "Check it, or choose another `output_dir`."
+        raise RunError(f"Cannot set the run up in {folder.path}: {error}. {advice} {folder.remains()}") from None
+
+
+def _check_writable(folder: RunFolder) -> None:
+    existing = next(parent for parent in (folder.path, *folder.path.parents) if parent.exists())
+    in_hub_cache = folder.header_file.is_symlink()
+    if existing.is_dir() and os.access(existing, os.W_OK) and not in_hub_cache:
+        return
+    if not (folder.exists() and Job(folder).poll() == "finished"):
+        fix = 'nbkit.Run(folder).resume(output_dir="...")' if folder.exists() else "another `output_dir`"
+        raise RunError(f"Cannot write to {folder.path}: {existing} is read-only or not a folder. Use {fix}.")
+
+
+def _check_free(folder: RunFolder) -> None:
+    if any(folder.path.glob("[!.]*")) and not folder.exists():  # in this order, since a run's first file is its header
+        if folder.config_file.exists() and folder.events.is_dir():
+            raise folder.damaged(folder.header_file)
+        raise ConfigError(f"{folder.path} has files in it and is not a run. Choose a new or empty `output_dir`.")
+
+
+def _check_settings(config: Config) -> None:
+    for name, field in MANAGED_TRAINER_ARGS.items():
+        if name in config.trainer_args:
+            raise field_error("trainer_args", f"cannot set {name}, which nbkit manages. Use `{field}`.")
+    for name in ("model", "adapter", "mirror_repo"):
+        if re.match("https?://", getattr(config, name) or ""):  # it may hold a token, so it must not be saved
+            raise field_error(name, "is a link. Give a Hub id, as owner/name.")
+
+
+def _with_absolute_paths(config: Config) -> Config:
+    """So that the stored config means the same from any working folder."""
+    values = {name: getattr(config, name) for name in settings_with("path")}
+    paths = {name: os.path.expanduser(value) for name, value in values.items() if value}  # noqa: PTH111
+    # Unlike Path.exists, this takes any text, such as a template.
+    return config.replace(**{name: Path(path).resolve() for name, path in paths.items() if os.path.exists(path)})  # noqa: PTH110
+
+
+def _default_folder(config: Config, fingerprint: str) -> Path:
+    # Defaults are left out, so that a field added in a later release does not move existing runs.
+    fields = integrity.essence(config)
+    essence = {name: value for name, value in fields.items() if value != Config.model_fields[name].default}
+    digest = hashlib.sha256(json.dumps([essence, fingerprint], sort_keys=True).encode()).hexdigest()
+    model = re.sub(r"[^\w.-]+", "-", Path(config.model).name)
+    return Path("nbkit-runs") / f"{config.method}-{model}-{digest[:8]}"
+
+
+def _has_work(folder: RunFolder) -> bool:
+    repair(folder)
+    job = Job(folder)
+    if job.poll() in ("running", "finished") or checkpoints.saved(folder):
+        return True
+    # A folder with the result's name may be the user's. Release 0.1 marked none as its own.
+    results = [path for path in (folder.adapter, folder.model) if path.exists()]
+    return any(job.progress.step or owner_of(path) == folder.owner for path in results)
+
+
+def _continue(folder: RunFolder, config: Config, fingerprint: str) -> None:
+    status = Job(folder).poll()
+    integrity.check_config(folder)
+    _check_same_run(folder, config, fingerprint)
+    if status == "finished" and not os.path.lexists(folder.result()):  # perhaps moved on purpose
+        warn(str(integrity.result_error(folder, folder.result())))
+    elif status == "finished":
+        integrity.check_links(folder)
+        for file in integrity.result_damage(folder, exact=True):
+            raise integrity.result_error(folder, file)
+    elif status != "running":
+        _check_resumable(folder)
+    if folder.base_file.exists() and folder.base_file in integrity.record_damage(folder):
+        raise folder.damaged(folder.base_file)
+    _check_same_files(folder, config, finished=status == "finished")
+    if status not in ("running", "finished"):
+        _change_settings(folder, config)
+
+
+def _check_resumable(folder: RunFolder) -> None:
+    integrity.check_links(folder)
+    integrity.check_config(folder)
+    if checkpoints.saved(folder):
+        integrity.check_records(folder)
+    for file in filter(os.path.lexists, integrity.record_damage(folder)):  # no work depends on them yet
+        set_aside(file)
+    if folder.plan_file.exists() and not integrity.readable(folder.plan_file, Plan.load):
+        warn(
+            f"{folder.plan_file} is damaged. It is now {set_aside(folder.plan_file).name}, and the plan is made again."
+        )
+
+
+def _check_same_run(folder: RunFolder, config: Config, fingerprint: str | None) -> None:
+    old, new = integrity.essence(folder.config()), integrity.essence(config)
+    changes = [f"`{name}` was {old[name]!r:.80} and is now {new[name]!r:.80}" for name in new if old[name] != new[name]]
+    if fingerprint and fingerprint != folder.header().get("data_fingerprint"):
+        changes.append("`data` has other content")
+    if changes:
+        raise ConfigError(
+            f"{folder.path} holds a run with other settings: {'; '.join(changes)}. "
+            "Change them back to continue it, or train into a new `output_dir`."
+        )
+
+
+def _check_same_files(folder: RunFolder, config: Config, finished: bool) -> None:
+    """An unfinished run goes on from its copy of what it started from. A finished one is not these inputs' result."""
+    changed = inputs.changed_inputs(folder, config)
+    if changed and not finished and not inputs.changed_inputs(folder, inputs.as_started(folder)):
+        warn(f"{_described(changed)} since this run began. It goes on from its own copy, in {folder.start}.")
+    elif changed:
+        raise ConfigError(
+            f"{folder.path} holds a run made from other files: {_described(changed)} since. Put them back, or train "
+            f"into a new `output_dir`. `nbkit.Run({str(folder.path)!r})` opens the earlier run."
+        )
+
+
+def _described(files: list[str]) -> str:
+    by_role: dict[str, list[str]] = {}
+    for role, _, name in (file.partition("/") for file in files):
+        by_role.setdefault(role, []).append(name or "its weights")
+    shown = [f"`{role}` ({', '.join(names[:3])}{', ...' * (len(names) > 3)})" for role, names in by_role.items()]
+    return f"{' and '.join(shown)} {'has' if len(shown) == 1 else 'have'} changed"
+
+
+def _as_consented(source: RunFolder, folder: RunFolder, config: Config, changes: dict[str, Any]) -> Config:
+    """A folder from elsewhere does not get to run code, to upload, or to pick a file of this machine's as its data."""
+    for one in (source, folder):
+        trust.check_trust(RunFolder(one.path, folder.trust_remote_code))
+    if trust.is_own(source) and trust.is_own(folder):
+        return config
+    if is_local(folder.config().data) and integrity.token_damage(folder):
+        _check_same_run(folder, config, sources.fingerprint(folder.config().data))
+    if config.mirror_repo and "mirror_repo" not in changes:
+        warn(
+            f"This machine has no record that you made this run, so it is not uploaded to {config.mirror_repo}. "
+            f"To go on mirroring it, resume with `mirror_repo={config.mirror_repo!r}`."
+        )
+        return config.replace(mirror_repo=None)
+    return config
+
+
+def _change_settings(folder: RunFolder, config: Config) -> None:
+    changes = {name: getattr(config, name) for name in (*settings_with("free"), "trainer_args")}
+    folder.config().replace(**changes).save(folder.config_file)
+    trust.vouch_for(folder)
+
+
+def _create(folder: RunFolder, config: Config, fingerprint: str, own_data: Path | None) -> None:
+    """Also starts afresh in a folder whose run saved nothing, as after a misspelt model."""
+    owner = folder.owner if folder.exists() else uuid.uuid4().hex
+    remove_written(folder.data, owner)
+    records = {folder.settings_file: Settings.load, folder.base_file: ModelFiles.load, folder.plan_file: Plan.load}
+    for file, load in records.items():
+        if integrity.readable(file, load):
+            file.unlink()
+        elif os.path.lexists(file):
+            warn(f"{file} is not nbkit's, and the run needs that name. It is now {set_aside(file).name}.")
+    taken = [name for name in MOVABLE if os.path.lexists(path := folder.path / name) and owner_of(path) != owner]
+    refuse_links([folder.events, folder.logs], folder.path)
+    folder.create("train", owner=owner, renamed=taken, data_fingerprint=fingerprint)
+    integrity.check_links(folder)
+    if own_data:
+        with replacing(folder.source, owner, warn) as draft:
+            copy_files([own_data], draft)
+        config = config.replace(data=folder.source / own_data.name)
+    copied = inputs.keep_starting_point(folder, config, warn)
+    data = Path(config.data)
+    inside = str(data.relative_to(folder.path)) if data.is_relative_to(folder.path) else None
+    folder.update_header(own_data=inside, copied=copied, settings=integrity.sealed_settings(config))
+    config.replace(output_dir=folder.path).save(folder.config_file)
+    trust.vouch_for(folder)
+
+
+def _copy(source: RunFolder, target: RunFolder) -> None:
+    if Job(source).poll() == "running":
+        raise RunError(f"The run in {source.path} is still going. Stop it before you resume it elsewhere.")
+    integrity.check_links(source)
+    parts = [part for part in source.path.iterdir() if not part.name.startswith((".nbkit-", "..nbkit-"))]
+    files = [file for part in parts for file in entries_under(part) if not file.is_relative_to(target.path)]
+    with target.receiving() as draft:
+        for file in files:
+            if belongs_to(file, source.path):
+                (copy := draft / file.relative_to(source.path)).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, copy)
+            else:
+                warn(f"{file} is a link that leads out of the run, so it is not copied.")
+    if trust.is_own(source):
+        trust.vouch_for(target)

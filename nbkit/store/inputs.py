@@ -1,0 +1,109 @@
+"""The files that a run is made from: recording them as they are read, and noticing that one has changed since."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from nbkit.config import Config, settings_with
+from nbkit.data.readers import sources
+from nbkit.data.readers.local_files import data_files
+from nbkit.errors import DataError
+from nbkit.formatting import MIB
+from nbkit.model import locating
+from nbkit.model.identity import changed_files, tokenizer_files
+from nbkit.model.locating import ModelFiles
+from nbkit.store.folder import RunFolder
+from nbkit.store.progress import Progress
+from nbkit.system.digests import file_digests, stamp
+from nbkit.system.files import is_local
+from nbkit.system.inventories import INVENTORY, Warn, replacing
+
+_WEIGHTS = ("model", "adapter")
+_WORTH_LINKING = 1024 * MIB
+
+
+@contextlib.contextmanager
+def held_still(config: Config) -> Iterator[dict[str, Any]]:
+    """The header's record of what the block turns into tokens. Raises if any of it changes meanwhile."""
+
+    def look() -> tuple[list[list[int]], dict[str, Any]]:
+        others = _other_files(config)
+        data = Path(config.data)
+        files = [*others.values(), *(data_files(data) if data.is_dir() else [data] * data.is_file())]
+        stamps = [stamp(file) for file in files]  # they also show a change that was undone
+        return stamps, {"data_fingerprint": sources.fingerprint(config.data), "inputs": file_digests(others)}
+
+    before = look()
+    yield before[1]
+    if look() != before:
+        raise DataError("The data, the template or the tokenizer changed while it was being read. Start the run again.")
+
+
+def changed_inputs(folder: RunFolder, config: Config) -> list[str]:
+    """The local files, other than the data, that are not as the run read them, by names such as "model/config.json"."""
+    folders, others = locating.local_folders(config), _other_files(config)
+    changed = ModelFiles.load(folder.base_file).changes(folders) if folder.base_file.exists() else []
+    if (recorded := folder.header().get("inputs")) is not None:
+        roles = {*folders, *(name.partition("/")[0] for name in others)}
+        return changed + changed_files(recorded, file_digests(others), roles)
+    saved = folder.data / "tokenizer" / "chat_template.jinja"  # all that release 0.1 kept
+    for name, file in others.items():
+        if name.startswith("chat_template/") and saved.is_file() and not _is_saved_as(file, saved):
+            changed.append(name)
+    return changed
+
+
+def keep_starting_point(folder: RunFolder, config: Config, warn: Warn) -> list[str]:
+    """Copy whichever of `model` and `adapter` an unfinished run may yet replace, and return their names."""
+    found = {role: path for role in _WEIGHTS if (path := _replaceable(getattr(config, role), folder))}
+    if found:
+        with replacing(folder.start, folder.owner, warn) as draft:
+            for role, path in found.items():
+                (draft / role).mkdir()
+                for file in path.iterdir():
+                    if file.is_file() and file.name != INVENTORY and file.suffix != ".pt":  # no optimiser's state
+                        _link_or_copy(file, draft / role / file.name)
+    return list(found)
+
+
+def as_started(folder: RunFolder) -> Config:
+    """The run's config, naming its own copies of what it started from."""
+    copied = folder.header().get("copied", [])
+    return folder.config().replace(**{role: folder.start / role for role in _WEIGHTS if role in copied})
+
+
+def _other_files(config: Config) -> dict[str, Path]:
+    files = tokenizer_files(locating.local_folders(config))
+    for name in settings_with("path"):
+        if name not in (*_WEIGHTS, "data") and isinstance(value := getattr(config, name), str) and is_local(value):
+            path = Path(value).expanduser()
+            files |= {f"{name}/{file.name}": file for file in (path, *path.glob("[!.]*")) if file.is_file()}
+    return files
+
+
+def _is_saved_as(template: Path, saved: Path) -> bool:
+    """It is saved as it is, or inside a block that adds a stop token."""
+    given, kept = (file.read_text(encoding="utf-8-sig", errors="replace") for file in (template, saved))
+    return given == kept or "%}\n" + given.removesuffix("\n") + "{% endset" in kept
+
+
+def _replaceable(name: str | None, reader: RunFolder) -> Path | None:
+    run = locating.run_holding(Path(name)) if name and is_local(name) else None
+    if not name or run in (None, reader.path):
+        return None
+    progress = Progress(RunFolder(run))
+    progress.update()
+    path = locating.result_in(run) if Path(name) == run else Path(name)
+    if progress.outcome == "finished" or not path.is_dir() or not locating.is_written_by(run, path):
+        return None
+    return locating.local_folder(name, "the starting point")
+
+
+def _link_or_copy(file: Path, target: Path) -> None:
+    with contextlib.suppress(OSError):
+        if file.stat().st_size > _WORTH_LINKING:  # a run replaces its files and never edits them
+            return os.link(file.resolve(), target)
+    shutil.copyfile(file, target)

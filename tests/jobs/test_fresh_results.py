@@ -1,0 +1,83 @@
+"""A result belongs to exactly its inputs."""
+
+import json
+import math
+import shutil
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+import nbkit
+from nbkit import ConfigError, DataError
+from nbkit.data.readers.sources import fingerprint
+from nbkit.jobs import starting
+from nbkit.model.identity import sampled_digest
+from nbkit.model.locating import ModelFiles, with_weights
+from nbkit.store import inputs
+from nbkit.store.folder import RunFolder
+from tests import tiny
+from tests.store.test_stored_run import FIXTURE
+
+
+def change_a_norm(model):
+    """One that release 0.1's sample of the weights misses."""
+    file, sampled = model / "model.safetensors", sampled_digest([model])
+    weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    for name in (name for name in weights if "norm" in name):
+        save_file(weights | {name: 3 * weights[name]}, file, metadata={"format": "pt"})
+        if sampled_digest([model]) == sampled:
+            return
+    pytest.fail("the sample covers every norm")
+
+
+def test_an_edited_copy_gets_its_own_reference_and_the_same_cell_names_the_edit(short, tmp_path):
+    model = tiny.save_model(tmp_path / "model", intermediate_size=2048)
+    (template := tmp_path / "template.jinja").write_text(tiny.CHATML)
+    config = short.replace(model=model, chat_template=template, max_steps=1, eval_fraction=0)
+    nbkit.train(config, output_dir=tmp_path / "first")
+    copy = shutil.copytree(model, tmp_path / "copy")
+    change_a_norm(copy)
+    second = nbkit.train(config, model=copy, output_dir=tmp_path / "second")
+    assert second.metrics["loss"][0] == pytest.approx(math.log(2), abs=1e-4)
+
+    for file in (template, model / "model.safetensors", model / "config.json", model / "tokenizer_config.json"):
+        content = file.read_bytes()
+        file.write_bytes(content + b" ")
+        with pytest.raises(ConfigError, match=rf"\({file.name}\) has changed"):
+            nbkit.train(config, output_dir=tmp_path / "first")
+        file.write_bytes(content)
+    assert nbkit.train(config, output_dir=tmp_path / "first").status == "finished"
+
+
+def test_data_that_is_edited_before_it_is_read_gets_its_own_digest(short, tmp_path):
+    folder = starting.open_folder(
+        short.replace(data=tiny.save_pairs(tmp_path / "p.jsonl"), output_dir=tmp_path / "run")
+    )
+    edited = tiny.save_pairs(tmp_path / "p.jsonl", 10)
+    job = starting.relaunch(folder)
+    assert job.wait() == "finished"
+    report = json.loads(folder.report_file.read_text())
+    assert report["train_count"] + report["eval_count"] == 10
+    assert folder.header()["data_fingerprint"] == fingerprint(str(edited))
+    assert any("data has changed" in note.text for note in job.progress.notes)
+
+
+def test_data_that_is_edited_while_it_is_read_is_refused(short, tmp_path):
+    config = short.replace(data=tiny.save_pairs(tmp_path / "p.jsonl"))
+    with pytest.raises(DataError, match="changed while it was being read"), inputs.held_still(config):
+        tiny.save_pairs(tmp_path / "p.jsonl", 10)
+
+
+def test_a_run_from_the_first_release_is_checked_as_far_as_it_can_be(tmp_path, monkeypatch, inline):
+    monkeypatch.chdir(shutil.copytree(FIXTURE, tmp_path / "stored"))
+    folder = RunFolder("run")
+    assert len(nbkit.Run("run").evaluate()) == 2
+    sampled = ModelFiles.load(folder.base_file)
+    assert with_weights(sampled).identity != sampled.identity  # and so other reference scores
+    template = shutil.copy("model/chat_template.jinja", tmp_path / "mine.jinja")
+    config = folder.config().replace(chat_template=template)
+    assert inputs.changed_inputs(folder, config) == []
+    template.write_text("edited" + template.read_text())
+    with open("model/config.json", "a") as file:  # noqa: PTH123
+        file.write(" ")
+    assert inputs.changed_inputs(folder, config) == ["model", "chat_template/mine.jinja"]
