@@ -1,21 +1,30 @@
-"""Killing a run's processes at random moments, and checking that nothing is lost or left behind."""
+"""Faults at random moments of a run, and the checks that nothing is lost or left behind."""
 
 import contextlib
-import subprocess
-import sys
+import multiprocessing
+import os
 import time
 
 import psutil
 
 import nbkit
 from nbkit.jobs.job import Job
+from nbkit.store.event_log import EventReader
+from nbkit.store.events import Start
 from nbkit.store.folder import RunFolder
+from nbkit.system.links import entries_under
 from tests.kernel import alive, wait_for
 from tests.ranks import assert_same_weights
 
-VICTIMS = ("rank", "supervisor", "kernel")
+FAULTS = ("killed rank", "killed supervisor", "killed kernel", "full disk", "second caller", "damaged file")
 MOMENTS = ("starting", "training", "saving")
 SETUPS = {"packed": {"engine": "packed"}, "trl": {"engine": "trl"}, "fsdp": {"strategy": "fsdp"}}
+DAMAGE = {
+    "cut short": lambda file: os.truncate(file, file.stat().st_size // 2),
+    "overwritten": lambda file: file.write_bytes(b"\x80" * file.stat().st_size),
+    "deleted": lambda file: file.unlink(),
+}
+_OWN_FILES = ("notes.txt", "data/mine.csv", "adapter/README.md", "checkpoints/step-best/mine.txt")
 
 
 def config_for(setup, model, data, steps):
@@ -23,58 +32,126 @@ def config_for(setup, model, data, steps):
     return nbkit.Config(model=model, data=data, max_steps=steps, save_steps=1, **shared, **SETUPS[setup])
 
 
+def in_a_kernel(function, *args):
+    """A process of its own. It is forked, so that its launches start as this one's do."""
+
+    def quietly():
+        with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):  # noqa: PTH123
+            function(*args)
+
+    kernel = multiprocessing.get_context("fork").Process(target=quietly)
+    kernel.start()
+    return kernel
+
+
+def starts(folder):
+    return sum(isinstance(event, Start) for event in EventReader(RunFolder(folder)).read())
+
+
 class Ordeal:
-    """One run, started from a process that stands for the kernel, and started again after each kill."""
+    """One run, started again after each fault. A "full disk" fills the one that `folder` is on, so bring your own."""
 
     def __init__(self, config, folder, generator):
         self.folder, self.generator = RunFolder(folder), generator
-        self.file = folder.with_suffix(".yaml")
-        config.replace(output_dir=folder).save(self.file)
-        self.kernel = None
+        self.config = config.replace(output_dir=folder)
+        self.kernel, self.own_files, self.processes = None, [], []
 
-    def kill(self, victim, moment):
+    def suffer(self, fault, moment):
         """Return the phase and step at which it struck, or None if the run finished first."""
         job = self._running_job()
-        first = job.progress.step
+        first, ahead = job.progress.step, self.generator.randint(1, 3)
 
         def ready():
             if job.poll() != "running":
                 return True
             if moment == "starting":
-                return victim != "rank" or len(job.progress.ranks) == 2
+                return fault != "killed rank" or len(job.progress.ranks) == 2
             return job.progress.phase == moment and job.progress.step >= first + ahead
 
-        ahead = self.generator.randint(1, 3)
-        wait_for(ready, interval=0.002)
-        time.sleep(self.generator.uniform(0, {"starting": 3, "training": 0.1, "saving": 0.01}[moment]))
+        wait_for(ready, interval=0.005)
+        time.sleep(self.generator.uniform(0, {"starting": 1, "training": 0.1, "saving": 0.01}[moment]))
         supervisor = job.progress.supervisor.find()
         if job.poll() != "running" or job.progress.phase == "done" or not supervisor:
+            assert job.wait() == "finished", job.error()
             return None
+        self._add_own_files(job)
         processes = [supervisor, *supervisor.children(recursive=True)]
+        self.processes += processes
         struck = job.progress.phase, job.progress.step
-        if victim == "kernel":
+        if fault == "killed kernel":
             self.kernel.kill()
-            self.kernel.wait()
             wait_for(lambda: job.poll() != "running" or job.progress.step > struck[1])
             assert job.poll() in ("running", "finished"), "the run ended with its kernel"
-            return struck
-        with contextlib.suppress(psutil.NoSuchProcess):
-            (supervisor if victim == "supervisor" else psutil.Process(self._a_rank(job))).kill()
-        assert job.wait() in ("failed", "finished")
-        wait_for(lambda: not alive(processes))
-        self.kernel.wait()
+        elif fault == "second caller":
+            self._call_twice_more()
+        else:
+            self._end(fault, job, processes)
         return struck
 
     def finish_like(self, uninterrupted):
-        run = nbkit.train(self.file, wait=False).wait()
-        self.kernel.wait()
+        run = nbkit.train(self.config, wait=False).wait()
+        if self.kernel:
+            self.kernel.join()
         assert run.status == "finished"
         assert run.metrics["step"].tolist() == uninterrupted.metrics["step"].tolist()
         assert_same_weights(run, uninterrupted)
-        assert not alive(filter(None, (rank.process.find() for rank in self._job().progress.ranks.values())))
+        ranks = self._job().progress.ranks.values()
+        assert all(file.read_text() == "mine" for file in self.own_files)
+        assert not alive([*self.processes, *filter(None, (rank.process.find() for rank in ranks))])
 
-    def _a_rank(self, job):
-        return job.progress.ranks[self.generator.randrange(2)].process.pid
+    def _end(self, fault, job, processes):
+        if fault == "full disk":
+            self._fill_disk(job)
+        else:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                rank = fault == "killed rank" and job.progress.ranks[self.generator.randrange(2)].process.pid
+                (psutil.Process(rank) if rank else processes[0]).kill()
+        assert job.wait() in ("failed", "finished")
+        wait_for(lambda: not alive(processes))
+        self.kernel.join()
+        if fault == "damaged file" and job.poll() == "failed":
+            self._damage_a_file()
+
+    def _fill_disk(self, job):
+        filler = self.folder.path.with_name("filler")
+        while job.poll() == "running":  # again and again, since the run makes room where it can
+            with contextlib.suppress(OSError), filler.open("ab", buffering=0) as file:
+                while True:
+                    file.write(bytes(2**20))
+            job.wait(0.5)
+        error = job.error()
+        filler.unlink()
+        assert error is None or "full" in str(error), error
+
+    def _call_twice_more(self):
+        before = starts(self.folder.path)
+        callers = [in_a_kernel(lambda: nbkit.train(self.config, wait=False)) for _ in range(2)]
+        for caller in callers:
+            caller.join()
+        assert [caller.exitcode for caller in callers] == [0, 0]
+        assert starts(self.folder.path) == before
+
+    def _damage_a_file(self):
+        """The run must go on by itself, or name the file and go on once that is put back."""
+        history = self.folder.events / "rank-0.jsonl"  # the only copy of the metrics
+        file = self.generator.choice(
+            [f for f in entries_under(self.folder.path) if f not in (history, *self.own_files)]
+        )
+        content = file.read_bytes()
+        DAMAGE[self.generator.choice(list(DAMAGE))](file)
+        try:
+            nbkit.train(self.config, wait=False)
+        except nbkit.NbkitError as error:
+            assert str(file) in str(error), error
+            file.write_bytes(content)
+        self.kernel = None
+
+    def _add_own_files(self, job):
+        if not self.own_files and job.progress.step:
+            self.own_files = [self.folder.path / name for name in _OWN_FILES]
+            for file in self.own_files:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_text("mine")
 
     def _job(self):
         job = Job(self.folder)
@@ -82,8 +159,11 @@ class Ordeal:
         return job
 
     def _running_job(self):
-        if not (self.folder.exists() and self._job().poll() == "running"):
-            command = [sys.executable, "-m", "nbkit", "train", self.file]
-            self.kernel = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        wait_for(lambda: self.kernel.poll() is not None or (self.folder.exists() and self._job().poll() == "running"))
+        if not (self.kernel and self.kernel.is_alive()):
+            self.kernel = in_a_kernel(self._train)
+        wait_for(lambda: not self.kernel.is_alive() or (self.folder.exists() and self._job().poll() == "running"))
         return self._job()
+
+    def _train(self):
+        with contextlib.suppress(nbkit.NbkitError):  # the checks read it from the folder
+            nbkit.train(self.config)

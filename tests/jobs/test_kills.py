@@ -1,6 +1,8 @@
 """The short version of benchmarks/kills.py."""
 
 import random
+import subprocess
+import sys
 
 import pytest
 
@@ -11,9 +13,9 @@ from tests.kills import Ordeal, config_for
 @pytest.mark.parametrize(
     ("setup", "kills"),
     [
-        ("packed", [("kernel", "starting"), ("supervisor", "saving")]),
-        ("trl", [("rank", "saving")]),
-        ("fsdp", [("rank", "training")]),
+        ("packed", [("killed kernel", "starting"), ("killed supervisor", "saving"), ("damaged file", "training")]),
+        ("trl", [("killed rank", "saving")]),
+        ("fsdp", [("killed rank", "training"), ("second caller", "starting")]),
     ],
     ids=["packed", "trl", "fsdp"],
 )
@@ -21,6 +23,14 @@ def test_a_killed_run_resumes_to_the_same_weights(setup, kills, tiny_model, pair
     config = config_for(setup, tiny_model, pairs_file, steps=25)
     uninterrupted = nbkit.train(config, output_dir=tmp_path / "uninterrupted")
     ordeal = Ordeal(config, tmp_path / "killed", random.Random(0))
-    struck = [ordeal.kill(victim, moment) for victim, moment in kills]
+    struck = [ordeal.suffer(fault, moment) for fault, moment in kills]
     assert struck[0]
     ordeal.finish_like(uninterrupted)
+
+
+@pytest.mark.full
+def test_a_disk_that_really_fills_is_named_and_costs_nothing():
+    if subprocess.run(["sh", "-c", "unshare -rm true"], capture_output=True).returncode:
+        pytest.skip("a file system of the test's own needs user namespaces")
+    command = [sys.executable, "-m", "benchmarks.kills", "--faults", "3", "--only", "full disk", "--setups", "packed"]
+    assert "3 faults (3 full disk)" in subprocess.check_output(command, text=True)
