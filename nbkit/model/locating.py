@@ -47,6 +47,11 @@ class ModelFiles:
         comparable = folders.keys() >= self.folders.keys()  # one sample covers both
         return list(folders) if comparable and sampled_digest(folders.values()) != self.identity else []
 
+    def check_unchanged(self) -> None:
+        """After loading, or the scores of other weights would be kept under this identity."""
+        if self.digests and (changed := self.changes(self.folders)):
+            raise RunError(f"{changed[0]} changed while it was being loaded. Start the run again.")
+
     def save(self, path: Path) -> None:
         write_json(path, asdict(self) | {role: str(folder) for role, folder in self.folders.items()})
 

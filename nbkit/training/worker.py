@@ -41,6 +41,8 @@ def _train(session: Session) -> None:
     reporter = session.reporter
     with out_of_memory.explained_while_loading(session):
         model, shards = _load(session)
+    if session.leader:
+        session.files.check_unchanged()
     reporter.measure(model)
     if session.files.adapter:
         reporter.note(f"Continuing the adapter in {session.files.adapter}, with its own rank and layers.")

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -10,12 +11,14 @@ from safetensors.torch import load_file, save_file
 import nbkit
 from nbkit import ConfigError, DataError
 from nbkit.data.readers.sources import fingerprint
+from nbkit.data.tokenize import token_cache
+from nbkit.data.tokenize.prepare import prepare_data
 from nbkit.jobs import starting
 from nbkit.model.identity import sampled_digest
 from nbkit.model.locating import ModelFiles, with_weights
 from nbkit.store import inputs
 from nbkit.store.folder import RunFolder
-from tests import tiny
+from tests import faults, tiny
 from tests.store.test_stored_run import FIXTURE
 
 
@@ -81,3 +84,17 @@ def test_a_run_from_the_first_release_is_checked_as_far_as_it_can_be(tmp_path, m
     with open("model/config.json", "a") as file:  # noqa: PTH123
         file.write(" ")
     assert inputs.changed_inputs(folder, config) == ["model", "chat_template/mine.jinja"]
+
+
+def test_tokens_are_not_cached_under_the_digest_of_other_data(short, tmp_path, monkeypatch):
+    data, prune = tiny.save_pairs(tmp_path / "p.jsonl", 11), token_cache._prune
+    monkeypatch.setattr(token_cache, "_prune", lambda cache: (tiny.save_pairs(data, 12), prune(cache)))
+    with pytest.raises(DataError, match="changed while it was being read"):
+        prepare_data(short.replace(data=data), Path(short.model), Path(short.model), None, tmp_path / "tokens")
+
+
+def test_weights_that_change_before_they_are_loaded_are_refused(short, tmp_path, monkeypatch):
+    model = shutil.copytree(short.model, tmp_path / "model")
+    faults.inject(monkeypatch, tmp_path / "site", f"print(file=open({str(model / 'config.json')!r}, 'a'), flush=True)")
+    with pytest.raises(nbkit.RunError, match=r"model/config\.json changed while it was being loaded"):
+        nbkit.train(short, model=model, output_dir=tmp_path / "run")

@@ -4,6 +4,7 @@ import hashlib
 import json
 import shutil
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
@@ -22,6 +23,7 @@ from nbkit.data.formats.reader import ExampleReader
 from nbkit.data.row_log import RowLog
 from nbkit.data.tokenize.chat import Chat
 from nbkit.data.tokenize.encoder import Encoder
+from nbkit.errors import DataError
 from nbkit.system.files import cache_dir, read_json, staged, write_json
 
 _UNUSED_SECONDS = 30 * 24 * 3600
@@ -40,18 +42,22 @@ class Tokenized(NamedTuple):
 
 def tokenized(reader: ExampleReader, chat: Chat, tokenizer_dir: Path, limit: int | None, cut: bool) -> Tokenized:
     """`tokenizer_dir` holds `chat`'s tokenizer as saved."""
-    folder = cache_dir("tokens") / _key(reader, chat, tokenizer_dir, limit, cut)
+    key = _key(reader, chat, tokenizer_dir, limit, cut)
+    again = key.copy()
+    deque(_hashed(reader, key), maxlen=0)
+    folder = cache_dir("tokens") / key.hexdigest()[:32]
     with FileLock(folder.with_suffix(".lock")):  # the other runs of a sweep wait for the first one's tokens
         with suppress(OSError, ValueError, TypeError, KeyError, EOFError):  # missing or damaged
             return _load(folder)
         _prune(folder.parent)
         with staged(folder) as draft:
-            _write(iter(reader), Encoder(chat, limit, cut, reader.takes == "answers", RowLog()), draft)
+            _write(_hashed(reader, again), Encoder(chat, limit, cut, reader.takes == "answers", RowLog()), draft)
+            if again.digest() != key.digest():  # these tokens would be kept as the earlier data's
+                raise DataError(f"{reader.name} changed while it was being read. Start the run again.")
         return _load(folder)
 
 
-def _key(reader: ExampleReader, chat: Chat, tokenizer_dir: Path, limit: int | None, cut: bool) -> str:
-    """Hashing the pairs themselves notices an updated Hub set, and finds a bad row before any slow work."""
+def _key(reader: ExampleReader, chat: Chat, tokenizer_dir: Path, limit: int | None, cut: bool) -> Any:
     dated = chat.render([{"role": "user", "content": "a"}]) if "strftime_now" in chat.tokenizer.chat_template else ""
     every_turn = reader.takes == "answers"
     settings = [limit, cut, every_turn, chat.stop_ids, dated, transformers.__version__, tokenizers.__version__]
@@ -59,9 +65,14 @@ def _key(reader: ExampleReader, chat: Chat, tokenizer_dir: Path, limit: int | No
     for path in (*sorted(tokenizer_dir.iterdir()), *sorted(Path(__file__).parents[1].rglob("*.py"))):
         if path.is_file():
             digest.update(path.read_bytes())
+    return digest
+
+
+def _hashed(reader: ExampleReader, digest: Any) -> Iterator[Conversation]:
+    """Hashing the pairs themselves notices an updated Hub set, and finds a bad row before any slow work."""
     for example in reader:
         digest.update(json.dumps([example.row, *example.columns, example.tools]).encode())
-    return digest.hexdigest()[:32]
+        yield example
 
 
 def _write(examples: Iterator[Conversation], encoder: Encoder, folder: Path) -> None:
