@@ -121,7 +121,7 @@ def test_a_16_bit_base_stays_so_unless_asked_and_a_lost_update_is_reported(copy_
 def test_a_full_disk_is_found_before_anything_is_written(runs, tmp_path, monkeypatch, format):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2**20))
     monkeypatch.setattr(WeightFiles, "read", None)
-    with pytest.raises(nbkit.RunError, match="1 MiB is free"):
+    with pytest.raises(nbkit.RunError, match=r"1\.0 MiB is free"):
         runs["dpo"].export(tmp_path / "out", format)
     assert not list(tmp_path.iterdir())
 

@@ -132,7 +132,7 @@ def test_the_prompt_box_can_be_cancelled(runs):
     box = PromptBox(RunReader(Job(RunFolder(runs["sft"]))).snapshot())
     box._prompt.value = "tea?"
     box._button.click()
-    worker = box._asking.task._job.progress.supervisor
+    worker = box._generating.task._job.progress.supervisor
     assert (box._button.description, box.clock.running) == ("Cancel", True)
     box._button.click()
     assert (box._button.description, worker.find()) == ("Ask", None)
