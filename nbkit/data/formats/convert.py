@@ -48,8 +48,10 @@ class _Converter:
         prompt = self._with_context(self._before_answer(prompt, replies))
         _check(prompt, replies)
         tools = self._tools(prompt, *replies)
-        prompt, replies, tools = self._repaired((prompt, replies, tools))
-        self._compare_scores()
+        if tools or any(len(turn) > 2 or _has_surrogate(turn["content"]) for turn in chain(prompt, *replies)):
+            prompt, replies, tools = self._repaired((prompt, replies, tools))
+        if self.layout.scores:
+            self._compare_scores(*(comparable(self.cells.get(name)) for name in self.layout.scores))
         first_rank = 0 if first_wins or self.layout.paired else 1
         ranks = tuple(range(first_rank, first_rank + len(replies)))
         example = Example(prompt, tuple(replies), ranks, self.row, tools=tools)
@@ -117,7 +119,9 @@ class _Converter:
             for answer, score in zip(answers, scores, strict=True)
             if score is not None and (not layout.grades or (answer and not is_empty(answer[-1])))
         ]
-        if len(answers) > 2:
+        if 1 < len(graded) < len(answers):
+            self.row_log.flag("an answer is empty or has no score, and was left out.", self.row)
+        if len(graded) > 2:
             self.row_log.flag("more than two answers are ranked. The best and the worst are used.", self.row)
         if chosen_only and layout.grades and graded:
             return [max(graded, key=lambda item: item[1])[0]]
@@ -151,7 +155,7 @@ class _Converter:
         if is_blank(given) and "tools" not in self.layout.used - {column}:
             column, given = "tools", self.leftovers.pop("tools", None)
         try:
-            tools = as_tools(given)
+            tools = as_tools(given) if given else ()
         except BadValue as error:
             raise BadValue(f'`{column}` {error} Or leave it out, with columns={{"ignore": "{column}"}}.') from None
         calls = [call for turn in chain(*conversations) for call in turn.get("tool_calls", ())]
@@ -215,19 +219,24 @@ class _Converter:
             return {key: self._repaired(item) for key, item in value.items()}
         if not isinstance(value, str):
             return type(value)(map(self._repaired, value)) if isinstance(value, list | tuple) else value
-        try:
-            value.isascii() or value.encode()
-        except UnicodeEncodeError:
+        if _has_surrogate(value):
             value = value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
             if "\ufffd" in value:
                 self.row_log.flag("half of a character (a lone surrogate) was replaced with \ufffd.", self.row)
         return value
 
-    def _compare_scores(self) -> None:
-        chosen, rejected = (comparable(self.cells.get(name)) for name in self.layout.scores or ("", ""))
+    def _compare_scores(self, chosen: Any, rejected: Any) -> None:
         if isinstance(chosen, float) and isinstance(rejected, float) and chosen <= rejected:
             problem = "the two answers have tied scores" if chosen == rejected else "the rejected answer scores higher"
             self.row_log.flag(f"{problem}. They are kept, since the data names the chosen one.", self.row)
+
+
+def _has_surrogate(text: str) -> bool:
+    try:
+        text.isascii() or text.encode()
+    except UnicodeEncodeError:
+        return True
+    return False
 
 
 def _where_they_part(conversations: list[Turns]) -> tuple[Turns, list[Turns]]:

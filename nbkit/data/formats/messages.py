@@ -163,8 +163,8 @@ def is_empty(turn: Message) -> bool:
 
 def has_reasoning(turn: Message) -> bool:
     """An empty thought's end follows a tag."""
-    thoughts = (turn["content"].rpartition(closer)[0].rstrip() for closer in ("</think>", "<channel|>"))
-    return REASONING in turn or any(thought and not thought.endswith((">", ">thought")) for thought in thoughts)
+    thought = turn["content"].rpartition("</think>")[0] or turn["content"].rpartition("<channel|>")[0]
+    return REASONING in turn or bool(thought.strip() and not thought.rstrip().endswith((">", ">thought")))
 
 
 def said(turn: Message) -> str:

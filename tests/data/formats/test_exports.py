@@ -81,6 +81,7 @@ def test_the_best_meets_the_worst_of_those_that_were_graded():
     ]
     pairs = load_pairs([{"prompt": "Q", "generations": texts, "ratings": ratings} for texts, ratings in lists])
     assert (list(pairs), pairs.dropped_rows) == ([pair()], {"tie": [2], "only one answer": [3], "null label": [4]})
+    assert "(row 1), an answer is empty or has no score" in pairs.warnings[0]
 
 
 @pytest.mark.parametrize(("name", "value"), [("ranking", [1, 0]), ("preference", 1)])
