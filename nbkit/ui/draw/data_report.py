@@ -69,8 +69,7 @@ def _sample(data: DataReport, side: str, spans: list[Span]) -> str:
     shown = (f"<mark>{_stretch(span.text)}</mark>" if span.scored else _stretch(span.text) for span in spans)
     title = heading(f"Row {data.sample_row}, {side}", f"{muted(seen + ';')} <mark>scored tokens</mark>")
     # Scrolled to its end, or a long prompt would hide the scored part.
-    style = "display:flex;flex-direction:column-reverse"
-    return block("part", title, f'<pre class="nbk-lines" style="{style}"><span>{"".join(shown)}</span></pre>')
+    return block("part", title, f'<pre class="nbk-lines nbk-scroll"><span>{"".join(shown)}</span></pre>')
 
 
 def _stretch(content: str) -> str:
