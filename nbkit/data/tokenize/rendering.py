@@ -125,6 +125,8 @@ class Renderer:
         """The empty thought that the template starts an answer with, and the answer through its stop."""
         thinking = self.thinking
         empty, body = thinking.split_empty(self._after(header, example, answer))
+        if body.startswith(thinking.opener * 2):  # the template opens a thought that the content opens too
+            body = body.removeprefix(thinking.opener)
         thought, bare = thinking.split(answer[0])
         if thought and not (thought in body and (thinking.field or thinking.closer in body)):
             # The template strips it, as it would from an earlier turn.
