@@ -12,7 +12,7 @@ import pydantic
 import yaml
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
-from nbkit.errors import ConfigError, fields_error
+from nbkit.errors import ConfigError, field_error, fields_error
 from nbkit.formatting import parse_duration
 from nbkit.methods import METHODS, Method, applies, methods_using
 from nbkit.redaction import HUB_TOKEN
@@ -89,6 +89,8 @@ class Config(pydantic.BaseModel):
     label_smoothing: float = _field(
         "Method", "The share of preferences assumed to be wrong.", 0.0, replaces="label_smoothing", ge=0, lt=0.5)
     sft_weight: float = _field("Method", "The weight of an added likelihood loss on the chosen answer.", 0.0, ge=0)
+    use_weighting: bool = _field(
+        "Method", "WPO: count a pair for more if the model could have written it.", False)
     simpo_gamma: float = _field("Method", "The reward margin that SimPO aims for.", 0.5, "costless", ge=0)
 
     learning_rate: Auto | PositiveFloat = _field(
@@ -110,7 +112,10 @@ class Config(pydantic.BaseModel):
         "LoRA", "The adapter's scale. auto is twice the rank.", "auto", "costless")
     lora_dropout: float = _field("LoRA", "Dropout on the adapter's input.", 0.0, ge=0, lt=1)
     target_modules: Literal["all-linear"] | Annotated[list[str], Field(min_length=1)] = _field(
-        "LoRA", "The layers that get an adapter, such as q_proj, v_proj.", "all-linear")
+        "LoRA", "The layers that get an adapter, such as q_proj, v_proj or lm_head.", "all-linear")
+    modules_to_save: list[str] | None = _field("LoRA", "Layers to train whole beside it, such as lm_head.", None)
+    use_dora: bool = _field("LoRA", "DoRA: also learn the length of each row of a weight. It is slower.", False)
+    use_rslora: bool = _field("LoRA", "Scale by alpha over the rank's square root, not the rank.", False, "costless")
 
     num_processes: Auto | PositiveInt = _field(
         "Hardware", "auto is one process per GPU, or one on a CPU.", "auto", "free", replaces="use_cpu")
@@ -213,7 +218,7 @@ class Config(pydantic.BaseModel):
             raise ValueError("should be a file, a folder, a Hub id, a Dataset, a DataFrame or a list of dicts")
         return value
 
-    @field_validator("target_modules", mode="before")
+    @field_validator("target_modules", "modules_to_save", mode="before")
     @classmethod
     def _split_names(cls, value: Any) -> Any:
         return value.replace(",", " ").split() if isinstance(value, str) and value != "all-linear" else value
@@ -248,13 +253,21 @@ class Config(pydantic.BaseModel):
             problems["quantization"] = "freezes the weights that `lora_r=0` would tune. Use LoRA, or no quantization."
         if self.lora_r == 0 and self.adapter:
             problems["adapter"] = "cannot be continued with `lora_r=0`. Merge it first, and give that as `model`."
+        for name in ("modules_to_save", "use_dora", "use_rslora"):
+            if getattr(self, name) and (self.adapter or not self.lora_r):
+                problems[name] = "shapes a new adapter, and this run makes none. Remove it."
         if self.engine == "trl" and self.strategy in ("fsdp", "zero3"):
             problems["strategy"] = 'shards only on the packed engine. Use `strategy="ddp"` or `engine="packed"`.'
         return problems
 
 
 _FACTS: dict[str, Any] = {name: field.json_schema_extra for name, field in Config.model_fields.items()}
-MANAGED_TRAINER_ARGS = {argument: name for name, facts in _FACTS.items() for argument in facts["replaces"]}
+
+
+def check_managed_arguments(config: Config) -> None:
+    for name, facts in _FACTS.items():
+        for argument in config.trainer_args.keys() & set(facts["replaces"]):
+            raise field_error("trainer_args", f"cannot set {argument}, which nbkit manages. Use `{name}`.")
 
 
 def settings_with(*traits: Trait) -> list[str]:

@@ -19,6 +19,7 @@ class Method:
     has_reference: bool = False
     likelihood: float = 0.0  # the weight of the chosen answer's likelihood in the loss, before `sft_weight`
     scores_prompt: bool = False  # whether that likelihood covers the prompt too
+    always_balances: bool = False  # whether experts are balanced even if `output_router_logits` is off, as in TRL
     loss: str | None = None  # its function in training/packed/losses.py
     trainer: str | None = None  # its entry in training/trl/trainers.py
 
@@ -29,12 +30,13 @@ _SMOOTHED = ("beta", "label_smoothing", "sft_weight")
 METHODS = {
     "orpo": Method("ORPO", "pairs", 1e-4, 8e-6, ("beta",), likelihood=1.0, scores_prompt=True,
                    loss="orpo", trainer="ORPO"),
-    "dpo": Method("DPO", "pairs", 5e-5, 1e-6, (*_SMOOTHED, "loss_type"), has_reference=True,
-                  loss="dpo", trainer="DPO"),
+    "dpo": Method("DPO", "pairs", 5e-5, 1e-6, (*_SMOOTHED, "loss_type", "use_weighting"), has_reference=True,
+                  always_balances=True, loss="dpo", trainer="DPO"),
     "simpo": Method("SimPO", "pairs", 5e-5, 1e-6, (*_SMOOTHED, "simpo_gamma"), beta=2.0,  # its rewards are per token
                     loss="simpo", trainer="CPO"),
-    "kto": Method("KTO", "labels", 5e-5, 1e-6, ("beta",), has_reference=True, trainer="KTO"),
-    "sft": Method("SFT", "answers", 2e-4, 2e-5, trainer="SFT"),
+    "kto": Method("KTO", "labels", 5e-5, 1e-6, ("beta",), has_reference=True, always_balances=True,
+                  loss="kto", trainer="KTO"),
+    "sft": Method("SFT", "answers", 2e-4, 2e-5, likelihood=1.0, always_balances=True, loss="sft", trainer="SFT"),
 }
 # fmt: on
 

@@ -21,7 +21,18 @@ class Settings:
     offload: bool  # whether what is kept waits in host memory
     probe: bool  # whether the costliest micro-batch is tried before training
     # Later fields need a default, for the runs that were stored without them.
-    quantisable: bool = True  # whether fewer bits would make the weights much smaller
+    rows: Literal["shared", "plain"] = "shared"  # on the packed engine; plain ones are whole sequences, padded
+    wide: bool = False  # in fp16, whether all but the matrix products is in fp32
+    balance: bool = False  # whether the packed engine adds the balancing loss of a model with experts
+    small_experts: bool = False  # whether 4 bits reach stacked experts too
+    on_experts: bool = True  # whether a new adapter's targets reach stacked experts of the same name, as PEFT has it
+    vocabulary: int = 0  # the rows that the embeddings grow to, if they do
+
+    @property
+    def arithmetic(self) -> str:
+        """A name for all that decides which scores the stored weights give."""
+        extras = {"wide": self.wide, "experts": self.small_experts, f"of{self.vocabulary}": self.vocabulary}
+        return "-".join([self.quantization, self.precision, *(word for word, holds in extras.items() if holds)])
 
     def leaner(self, tokens: int, longest: int) -> "Settings | None":
         """The next cheapest way to the same result, after a micro-batch of `tokens` did not fit.
@@ -52,3 +63,5 @@ class Settings:
 
 PLANNED = [field.name for field in fields(Settings) if field.name in Config.model_fields]  # Config's, settled here
 KEPT = [name for name in PLANNED if name not in settings_with("free")]  # they shape a run's checkpoints or its result
+# No config asks for these, and a new plan leaves them alone.
+INHERITED = ["rows", "wide", "balance", "small_experts", "on_experts"]

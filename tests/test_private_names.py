@@ -42,6 +42,11 @@ def test_names_on_models(name):
     assert len(users_of(name)) == 1
 
 
+def test_names_on_experts():
+    assert callable(tiny.model("qwen3_moe").model.layers[0].mlp.experts._apply_gate)
+    assert len(users_of("_apply_gate")) == len(users_of("_apply_post_expert_norm")) == 1
+
+
 def test_an_operation_says_whether_it_works_in_place():
     assert (torch.ops.aten.add_.Tensor._schema.is_mutable, torch.ops.aten.add.Tensor._schema.is_mutable) == (
         True,

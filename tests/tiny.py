@@ -15,13 +15,34 @@ _COMMON = {
     "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
     "initializer_range": 0.15,  # at the default, attention is nearly uniform and hides mistakes in it
 }  # fmt: skip
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 16}
 _SPECIAL = {
     "qwen3": {"head_dim": 16},
     "mistral": {"sliding_window": 7},
     "starcoder2": {"sliding_window": 7},
     "gemma2": {"head_dim": 16, "sliding_window": 7, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
-}
+    "ministral3": {"head_dim": 16},
+    "gemma3_text": {"head_dim": 16, "sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]},
+    "gemma4_text": {
+        "head_dim": 16, "global_head_dim": 32, "sliding_window": 7, "vocab_size_per_layer_input": VOCABULARY,
+        "hidden_size_per_layer_input": 8, "layer_types": ["sliding_attention", "full_attention"],
+    },
+    "qwen3_5_text": {
+        "head_dim": 16, "layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+    },
+    "granitemoehybrid": {
+        **_MAMBA, "layer_types": ["mamba", "attention"], "shared_intermediate_size": 64, "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+    },
+    "falcon_h1": {**_MAMBA, "mamba_d_ssm": 128, "head_dim": 16, "lm_head_multiplier": 0.5},
+    "qwen3_moe": {"head_dim": 16, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+    "qwen2_moe": {
+        "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64,
+    },
+    "gpt_oss": {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 7},
+}  # fmt: skip
 
 
 def model_config(architecture="llama", **changes):
@@ -36,6 +57,17 @@ def model(architecture="llama", **changes):
 
     torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(model_config(architecture, **changes))
+
+
+def overflowing(architecture, **changes):
+    """Its weights fit fp16, and what a layer adds to the residual stream does not."""
+    scaled = model(architecture, **changes)
+    layer = scaled.model.layers[0]
+    if norm := getattr(layer, "post_feedforward_layernorm", None):
+        norm.weight.data.fill_(40_000)
+    else:
+        layer.mlp.down_proj.weight.data *= 30_000
+    return scaled
 
 
 def tokenizer():

@@ -33,7 +33,8 @@ def trained(tmp_path_factory, tiny_model, pairs_file):
     board = {"trainer_args": {"report_to": "tensorboard"}}
     changes = {
         "dpo": board,
-        "sft": {"method": "sft", **board},
+        "sft": {"method": "sft"},
+        "sft-trl": {"method": "sft", "engine": "trl", **board},
         "sft-chats": {"method": "sft", "data": data("chats.jsonl", chats)},
         "sft-completions": {"method": "sft", "data": data("completions.jsonl", completions)},
         "sft-dpo": {"adapter": home / "sft"},
@@ -44,7 +45,7 @@ def trained(tmp_path_factory, tiny_model, pairs_file):
         "4bit": {"quantization": "4bit"},
         "fsdp": {"strategy": "fsdp"},
         "full": {"lora_r": 0, "learning_rate": 1e-3},
-        "unpackable": {"model": tiny.save_model(home / "lfm2-model", "lfm2")},
+        "plain-rows": {"model": tiny.save_model(home / "bloom-model", "bloom")},
     }
     base = nbkit.Config(
         model=tiny_model, data=pairs_file, method="dpo", max_steps=4, learning_rate=5e-3, eval_fraction=0.25

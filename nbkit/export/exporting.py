@@ -104,7 +104,10 @@ def _write_merged(folder: RunFolder, result: Path, draft: Path, base: str | None
         copy_files(_extras(extras, follow_links=bool(base) or trust.is_own(folder)), draft)
     copy_files((file for file in result.iterdir() if not any(map(file.match, _NOT_FROM_RESULT))), draft)
     stops = read_json(result / "generation_config.json")["eos_token_id"]
-    write_json(draft / "config.json", _updated(read_json(source / "config.json"), stops[0], merged["dtype"]))
+    config = read_json(source / "config.json") | merged["config"]
+    if "text_config" in config:
+        config["text_config"] |= merged["config"]
+    write_json(draft / "config.json", _updated(config, stops[0], merged["dtype"]))
     if merged["rounding"] > _NOTABLE_ROUNDING:
         warnings.warn(
             f"The adapter changes the weights so little that rounding them to 16 bits adds an error of "

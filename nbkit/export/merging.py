@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig
 
 from nbkit.errors import ConfigError, RunError
+from nbkit.export.base_files import BaseFiles
 from nbkit.export.lora_updates import Update, plan_updates
 from nbkit.export.target_folder import check_disk
 from nbkit.formatting import MIB
@@ -27,18 +28,19 @@ _SAMPLE = 2**16  # values of each tensor on which rounding is measured
 
 
 def merge(folder: RunFolder, draft: Path, base: str | None, precision: str) -> dict[str, Any]:
-    """Write the weights into `draft`, and say where the config is and what rounding did."""
+    """Write the weights into `draft`, and say where the config is, what changes in it and what rounding did."""
     config = folder.config()
     say("reading the base")
     if config.lora_r:
         source = _unquantised_base(folder, base)
-        weights = WeightFiles(source)
+        weights = BaseFiles(source)
         updates = plan_updates(folder.adapter, _skeleton(source, config.trust_remote_code), weights)
     else:
         source, updates = folder.model, {}
-        weights = WeightFiles(source)
+        weights = BaseFiles(source)
     floats = DTYPES.get(precision)
-    return {"source": source, "dtype": floats and _name(floats), "rounding": write(weights, updates, draft, floats)}
+    rounding = write(weights, updates, draft, floats)
+    return {"source": source, "dtype": floats and _name(floats), "config": weights.config_changes, "rounding": rounding}
 
 
 def write(weights: WeightFiles, updates: dict[str, list[Update]], draft: Path, floats: torch.dtype | None) -> float:

@@ -7,14 +7,13 @@ from typing import Any, TypeVar
 
 import torch
 import transformers
-from peft import PeftModel
 
 from nbkit.config import Config
 from nbkit.errors import RunError
-from nbkit.model import locating
+from nbkit.model import adapters, locating
 from nbkit.model.loading import context_length, load_model, read_model_config
 from nbkit.model.locating import ModelFiles
-from nbkit.model.precision import DTYPES
+from nbkit.model.precision import DTYPES, autocast
 from nbkit.settings import Settings
 from nbkit.store.folder import RunFolder
 from nbkit.store.inputs import as_started
@@ -61,8 +60,10 @@ def on_both(folder: RunFolder, work: Callable[[Any, str], T]) -> tuple[T, T]:
     files = starting_files(folder)
     model = _load(files, config, settings)
     if files.adapter:
-        model = PeftModel.from_pretrained(model, files.adapter, torch_device="cpu")
-    with torch.no_grad():
+        model = adapters.with_adapter(model, files.adapter, torch_device="cpu")
+    # A widened model has fp32 activations beside its fp16 weights.
+    narrowed = autocast(collectives.device(), "fp16" if settings.wide and model.dtype == torch.float16 else "fp32")
+    with torch.no_grad(), narrowed:
         before = work(model.eval(), "base")
     if not config.lora_r:
         del model
@@ -72,8 +73,8 @@ def on_both(folder: RunFolder, work: Callable[[Any, str], T]) -> tuple[T, T]:
     elif files.adapter:  # the same layers, so the tuned weights take the place of the starting ones
         model.load_adapter(folder.adapter, "default", torch_device="cpu")
     else:
-        model = PeftModel.from_pretrained(model, folder.adapter, torch_device="cpu")
-    with torch.no_grad():
+        model = adapters.with_adapter(model, folder.adapter, torch_device="cpu")
+    with torch.no_grad(), narrowed:
         return before, work(model.eval(), "tuned")
 
 

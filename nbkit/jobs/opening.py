@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from nbkit.config import MANAGED_TRAINER_ARGS, Config, settings_with
+from nbkit.config import Config, check_managed_arguments, settings_with
 from nbkit.data.readers import sources
 from nbkit.data.readers.paths import check_source
 from nbkit.errors import ConfigError, RunError, field_error
@@ -129,9 +129,7 @@ def _check_free(folder: RunFolder) -> None:
 
 
 def _check_settings(config: Config) -> None:
-    for name, field in MANAGED_TRAINER_ARGS.items():
-        if name in config.trainer_args:
-            raise field_error("trainer_args", f"cannot set {name}, which nbkit manages. Use `{field}`.")
+    check_managed_arguments(config)
     for name in ("model", "adapter", "mirror_repo"):
         if re.match("https?://", getattr(config, name) or ""):  # it may hold a token, so it must not be saved
             raise field_error(name, "is a link. Give a Hub id, as owner/name.")

@@ -4,11 +4,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from transformers import AutoTokenizer
+
 from nbkit.config import Config
 from nbkit.data.readers import sources
 from nbkit.data.report import DataReport
 from nbkit.data.tokenize.prepare import prepare_data
-from nbkit.data.tokenize.prepared import all_lengths
+from nbkit.data.tokenize.prepared import all_lengths, largest_id
 from nbkit.errors import ConfigError
 from nbkit.model import locating
 from nbkit.model.loading import context_length, read_model_config
@@ -17,7 +19,7 @@ from nbkit.planning import machines
 from nbkit.planning.machines import Machine
 from nbkit.planning.plan import Plan
 from nbkit.planning.planner import Planner, basis
-from nbkit.settings import KEPT, Settings
+from nbkit.settings import INHERITED, KEPT, Settings
 from nbkit.store import checkpoints, inputs, integrity, trust
 from nbkit.store.event_log import EventWriter
 from nbkit.store.events import Phase
@@ -74,6 +76,14 @@ def tokenize(config: Config, files: ModelFiles, model_config: Any, into: Path) -
     return prepare_data(config, files.tokenizer, files.model, context_length(model_config), into)
 
 
+def planner_for(config: Config, files: ModelFiles, model_config: Any, data: Path) -> Planner:
+    """If the data uses a token that the model lacks, it grows to the tokenizer's size, as PEFT's loaders expect."""
+    if largest_id(data) < model_config.get_text_config().vocab_size:
+        return Planner(config, files, model_config)
+    tokenizer = AutoTokenizer.from_pretrained(data / "tokenizer", trust_remote_code=config.trust_remote_code)
+    return Planner(config, files, model_config, len(tokenizer))
+
+
 def _this_machine(folder: RunFolder, ranks: int) -> Machine:
     machine = machines.present(read_gpus(), ranks, folder.path)
     if machine.disk is None:
@@ -94,9 +104,10 @@ def _settle(
         return
     if settings:
         _check_ranks(folder, settings, machine.ranks)
-    planner, lengths = Planner(config, files, model_config), all_lengths(folder.data)
+    planner, lengths = planner_for(config, files, model_config, folder.data), all_lengths(folder.data)
     # A run that had to leave its engine or its precision needs other memory than was planned.
-    moved = [name for name in KEPT if settings and old and getattr(settings, name) != getattr(old.settings, name)]
+    names = [*KEPT, *INHERITED]
+    moved = [name for name in names if settings and old and getattr(settings, name) != getattr(old.settings, name)]
     if settings and old and unchanged and not moved:  # what the run learnt from running out of memory outranks a plan
         planner.restate(lengths, machine, settings, old).save(folder.plan_file)
         return
@@ -126,7 +137,7 @@ def _announce(plan: Plan, config: Config, events: EventWriter, earlier: Settings
     """Say each choice that changes the result or the speed in a way that the user did not ask for."""
     settings = plan.settings
     surprises = {
-        "engine": settings.engine == "trl" and "the trl engine",
+        "engine": "the trl engine" if settings.engine == "trl" else settings.rows == "plain" and "the packed engine",
         "quantization": settings.quantization != "none" and f"{settings.quantization} weights",
         "strategy": settings.strategy != "ddp" and settings.strategy,
     }

@@ -1,4 +1,4 @@
-"""The helper process behind `runs.preview.Preview`."""
+"""The helper process behind `Preview`."""
 
 import os
 import pickle
@@ -10,13 +10,14 @@ from nbkit.config import Config
 from nbkit.data.tokenize.prepared import all_lengths
 from nbkit.errors import NbkitError, RunError
 from nbkit.jobs import calls
-from nbkit.jobs.preparation import tokenize
+from nbkit.jobs.preparation import planner_for, tokenize
 from nbkit.model import locating
 from nbkit.model.loading import read_model_config
 from nbkit.planning import machines
-from nbkit.planning.planner import Planner
+from nbkit.store.folder import RunFolder
 from nbkit.system.gpus import Gpu
 from nbkit.system.host import Host
+from nbkit.training.rehearsal import rehearse
 
 
 def main() -> None:
@@ -29,8 +30,10 @@ def main() -> None:
         model_config = read_model_config(config, files)
         with tempfile.TemporaryDirectory(prefix="nbkit-") as scratch:
             report = tokenize(config, files, model_config, Path(scratch))
-            lengths = all_lengths(Path(scratch))
-        plan = Planner(config, files, model_config).plan(lengths, _machine(config, hardware, gpus, host))
+            planner, lengths = planner_for(config, files, model_config, Path(scratch)), all_lengths(Path(scratch))
+            found = planner.plan(lengths, _machine(config, hardware, gpus, host))
+            rehearse(config, found.settings, RunFolder(Path(scratch)))
+        plan = found
     except NbkitError as raised:
         error = raised
     except Exception as raised:  # building a model runs its own code, and the report is still worth having

@@ -10,9 +10,13 @@ from transformers import AutoConfig, BitsAndBytesConfig, PreTrainedModel
 
 from nbkit.config import Config
 from nbkit.errors import ConfigError
+from nbkit.model.experts import with_experts
 from nbkit.model.locating import ModelFiles
 from nbkit.model.precision import DTYPES
+from nbkit.model.structure import text_decoder
 from nbkit.model.ungrouped_attention import use_ungrouped_attention
+from nbkit.model.vocabulary import grow
+from nbkit.model.wide import widen
 from nbkit.settings import Settings
 
 
@@ -38,10 +42,13 @@ def load_model(config: Config, settings: Settings, files: ModelFiles, dtype: tor
     model_config = read_model_config(config, files)
     options: dict[str, Any] = {"dtype": dtype, "device_map": device_map, "trust_remote_code": config.trust_remote_code}
     if settings.quantization != "none" and not getattr(model_config, "quantization_config", None):
-        options["quantization_config"] = quantization_config(settings.quantization, dtype)
+        options["quantization_config"] = quantization_config(settings, dtype)
     # On a GPU, transformers would swap in layers from the Hub, which fails offline and which no plan has seen.
     model = model_class(model_config).from_pretrained(files.model, use_kernels=False, **options)
+    grow(model, settings.vocabulary)
     ready_for_training(model, dtype)
+    if settings.wide:
+        widen(model)
     return model
 
 
@@ -71,12 +78,13 @@ def stored_quantization(model_config: dict[str, Any]) -> dict[str, Any]:
     return dict(model_config.get("quantization_config") or text.get("quantization_config") or {})
 
 
-def quantization_config(quantization: str, dtype: torch.dtype) -> BitsAndBytesConfig:
-    if quantization == "8bit":
+def quantization_config(settings: Settings, dtype: torch.dtype) -> BitsAndBytesConfig:
+    if settings.quantization == "8bit":
         return BitsAndBytesConfig(load_in_8bit=True)
-    return BitsAndBytesConfig(
+    options = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
     )
+    return with_experts(options) if settings.small_experts else options
 
 
 def ready_for_training(model: PreTrainedModel, dtype: torch.dtype) -> None:
@@ -123,8 +131,3 @@ def _reset_4bit(layer: Any, dtype: torch.dtype) -> None:
         state.dtype = dtype
     # On some CPUs the first evaluation would repack the weights into a form that has no backward pass.
     layer.support_avx512bf16_for_cpu = False
-
-
-def text_decoder(model: Any) -> torch.nn.Module:
-    """The stack of layers without the head. In a vision-language model, that of the text."""
-    return model.get_decoder()

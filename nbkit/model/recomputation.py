@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from nbkit.model.loading import text_decoder
+from nbkit.model.structure import text_decoder
 
 
 def set_recomputation(model: Any, count: int) -> None:

@@ -16,6 +16,7 @@ class Load(NamedTuple):
     scored: float = 0  # that pass through the head
     logit_rows: float = 0  # the scored tokens whose logits exist at one time
     scores: float = 0  # pairs of a query and a key whose scores or mask exist at one time
+    scanned: float = 0  # the slots again, with each sequence padded to a recurrent layer's whole chunks
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Weights:
     plain: int = 0  # that are never quantised
     linear: int = 0  # that bitsandbytes quantises
     adapter: int = 0
+    experts: int = 0  # in stacks, which 4 bits reach and 8 do not
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,8 @@ class Anatomy:
     layer: Weights  # the largest decoder layer
     head: int  # values in the head, or in the embedding if that has more
     tied: bool  # whether the two are one tensor
-    largest_linear: int
+    largest_linear: int  # or single expert
+    largest_stack: int
     trainable: int
     vocabulary: int
     width: int
@@ -55,15 +58,14 @@ class Anatomy:
     stored: str | None  # "4bit" or "8bit" for a checkpoint that is quantised already
     double_quantised: bool
     file_bytes: int  # about the size of the checkpoint
-    # By engine, precision, whether layers are recomputed and whether on a GPU. It may raise NotPackable.
-    trace: Callable[[str, str, bool, bool], Trace]
+    grown: int  # the vocabulary, if the data makes it grow; or 0
+    adapts_head: bool
+    scan_chunk: int
+    may_overflow: bool  # in fp16
+    # By pass ("packed", "plain" or "trl"), precision (or "wide"), whether layers are recomputed and whether on a GPU.
+    trace: Callable[[str, str, bool, bool], Trace]  # "packed" may raise NotPackable
     warnings: list[str]
 
     @property
     def layers(self) -> int:
         return len(self.stand_ins)
-
-    @property
-    def quantisable(self) -> bool:
-        """Whether bitsandbytes takes most of a layer. It leaves experts, which are stacked in one tensor."""
-        return self.layer.linear > self.layer.plain

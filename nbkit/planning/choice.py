@@ -8,7 +8,7 @@ from typing import Any
 from nbkit.config import method_of
 from nbkit.errors import ConfigError, NotPackable, field_error
 from nbkit.planning.footprint import Case
-from nbkit.planning.limits import check_shardable, why_not_packed
+from nbkit.planning.limits import check_shardable, check_trl, why_not_packed
 from nbkit.settings import Settings
 
 CPU_BUDGET = 2048  # larger micro-batches are no faster on a CPU
@@ -27,10 +27,10 @@ def choose(case: Case) -> Settings:
     return min((ladder[-1] for ladder in ladders), key=lambda settings: case.footprint(settings).peak)
 
 
-def why_trl(case: Case) -> str | None:
-    """Why the packed engine cannot run this. Once the weights are loaded, a probe may find more."""
-    if reason := why_not_packed(case.config):
-        return reason
+def why_plain(case: Case) -> str | None:
+    """Why the model cannot take a shared row. Once the weights are loaded, a probe may find more."""
+    if case.inherited.get("rows") == "plain":
+        return "the probe found that this model cannot share a row"
     try:
         case.model.trace("packed", _precision(case), case.config.recompute not in ("auto", 0), not case.machine.is_cpu)
     except NotPackable as unpackable:
@@ -51,14 +51,20 @@ def largest(low: int, high: int, works: Callable[[int], bool]) -> int | None:
 def _placements(case: Case) -> Iterator[Settings]:
     """The ways to hold the weights, fastest first. Gathering shards at every layer costs more than 4 bits do."""
     config, machine, engine = case.config, case.machine, _engine(case)
+    rows: Any = "plain" if engine == "packed" and why_plain(case) else "shared"
     strategies: list[Any] = ["ddp"] if machine.is_cpu else ["ddp", "fsdp"]
     ways = itertools.product(strategies if config.strategy == "auto" else [config.strategy], _quantizations(case))
     for place, (strategy, quantization) in enumerate(ways):
         settings = Settings(
             engine, strategy, quantization, _precision(case), machine.ranks,
             token_budget=1, layers=case.model.layers, recompute=0, offload=False, probe=True,
+            rows=rows, balance=engine == "packed", vocabulary=case.model.grown, on_experts=False,
+            small_experts=quantization == "4bit" and bool(case.model.whole.experts),
         )  # fmt: skip
+        settings = replace(settings, **case.inherited)
         try:
+            if engine == "trl":
+                check_trl(config, settings, machine.is_cpu, case.model.adapts_head)
             check_shardable(config, settings, case.files)
         except ConfigError:
             if place == 0:  # this is what was asked for; the others are the planner's own ideas
@@ -69,7 +75,7 @@ def _placements(case: Case) -> Iterator[Settings]:
 
 def _engine(case: Case) -> Any:
     config = case.config
-    reason = '`engine="trl"` is set' if config.engine == "trl" else why_trl(case)
+    reason = '`engine="trl"` is set' if config.engine == "trl" else why_not_packed(config)
     if not reason:
         return "packed"
     if not method_of(config).trainer:

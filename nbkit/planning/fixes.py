@@ -11,6 +11,7 @@ from nbkit.planning import machines
 from nbkit.planning.anatomy import Anatomy
 from nbkit.planning.choice import choose, largest
 from nbkit.planning.footprint import Case
+from nbkit.planning.limits import only_for_trl
 from nbkit.planning.plan import Fix
 from nbkit.settings import PLANNED
 
@@ -22,7 +23,7 @@ _LEAST_HELD = 64 * MIB
 def find_fixes(case: Case, examine: Callable[[Config], Anatomy], kept: list[str]) -> list[Fix]:
     """`kept` names the settings that have to stay. If the weights' form is among them, the run has begun."""
     begun = "quantization" in kept
-    fixes = [] if begun else list(_shorter(case))
+    fixes = [] if begun else [*_without_trl(case), *_shorter(case)]
     fixes += _looser(case, [name for name in reversed(PLANNED) if name not in (*kept, "num_processes")])
     if not begun:
         fixes += _fewer_trained(case, examine)
@@ -39,6 +40,13 @@ def _fits(case: Case, **changes: Any) -> bool:
 
 def _set(changes: dict[str, Any]) -> str:
     return "Set " + " and ".join(f"`{name}={value!r}`".replace("'", '"') for name, value in changes.items())
+
+
+def _without_trl(case: Case) -> Iterator[Fix]:
+    others = only_for_trl(case.config)
+    changes = {"trainer_args": {name: value for name, value in case.config.trainer_args.items() if name not in others}}
+    if others and _fits(case, **changes):
+        yield Fix(changes, f"Remove {', '.join(others)} from `trainer_args`, so that the packed engine can run it.")
 
 
 def _shorter(case: Case) -> Iterator[Fix]:

@@ -1,6 +1,8 @@
 """The memory that one set of settings takes: on a device, in the host's RAM and on disk."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -43,6 +45,7 @@ class Case:
     machine: Machine
     files: ModelFiles
     download: int  # bytes
+    inherited: Mapping[str, Any] = field(default_factory=dict)  # settings that an earlier attempt has settled
 
     def fits(self, settings: Settings) -> bool:
         needed, machine = self.footprint(settings), self.machine
@@ -50,17 +53,25 @@ class Case:
 
     def footprint(self, settings: Settings) -> Footprint:
         config, ranks = self.config, settings.num_processes
-        if settings.engine == "packed":
-            loads = self.data.packed(config, self.model, ranks, settings.token_budget)
-        else:
+        if settings.engine == "trl":
             loads = [self.data.padded(config, ranks, settings.token_budget)]
+        elif settings.rows == "plain":
+            loads = [self.data.plain(config, self.model, ranks, settings.token_budget)]
+        else:
+            loads = self.data.packed(config, self.model, ranks, settings.token_budget)
         passes = [self._pass(settings, load) for load in loads]
         working = max((parts for parts, _ in passes), key=lambda parts: sum(parts.values()))
         resident = self._resident(settings)
-        sizes = max(resident | working, self._probing(settings, resident), key=lambda parts: sum(parts.values()))
+        moments = [resident | working, self._probing(settings, resident), self._loading(settings, resident)]
+        sizes = max(moments, key=lambda parts: sum(parts.values()))
         parts = {name: round(size) for name, size in sizes.items() if size >= 1}
         offloaded = max(size for _, size in passes)
         return Footprint(parts, round(self._host(settings, sum(parts.values()), offloaded)))
+
+    def arithmetic(self, settings: Settings) -> str:
+        """A model that may overflow is planned as if it did, so that it still fits when the probe finds out."""
+        wide = settings.wide or (self.model.may_overflow and settings.precision == "fp16")
+        return "wide" if wide else settings.precision
 
     def disk_bytes(self) -> int:
         """A checkpoint is written while the one before it is still there."""
@@ -113,14 +124,25 @@ class Case:
         gathered = copies * self.model.head * _VALUE_BYTES[settings.precision]
         return {"weights": resident["weights"], "adapters": resident["adapters"], "buffers": gathered}
 
+    def _loading(self, settings: Settings, resident: dict[str, float]) -> dict[str, float]:
+        """transformers joins a layer's experts on the device, in 16 bits, before they are packed."""
+        if settings.strategy != "ddp" or not settings.small_experts:
+            return {}
+        return {"weights": resident["weights"], "buffers": 2 * self.model.largest_stack * self._weight_bytes(settings)}
+
     def _frozen_bytes(self, weights: Weights, settings: Settings) -> float:
         value = self._weight_bytes(settings)
-        return weights.plain * value + weights.linear * {"none": value, "8bit": 1, "4bit": 0.5}[settings.quantization]
+        linear = weights.linear * {"none": value, "8bit": 1, "4bit": 0.5}[settings.quantization]
+        return weights.plain * value + linear + weights.experts * (0.5 if settings.small_experts else value)
 
     def _scale_bytes(self, weights: Weights, settings: Settings) -> float:
         """4-bit weights have a scale for each 64 values, which may itself be 8 bits with a scale for each 256."""
         each = 1 + 4 / 256 if self.model.double_quantised else 4
-        return weights.linear / 64 * each if settings.quantization == "4bit" else 0
+        return (
+            (weights.linear + weights.experts * settings.small_experts) / 64 * each
+            if settings.quantization == "4bit"
+            else 0
+        )
 
     def _weight_bytes(self, settings: Settings) -> int:
         return _VALUE_BYTES[settings.precision] if self.config.lora_r else 4
@@ -130,7 +152,8 @@ class Case:
         model, sizes = self.model, np.array(load)
         modes = {index < settings.recompute for index in range(model.layers)}
         on_gpu = not self.machine.is_cpu
-        traces = {mode: model.trace(settings.engine, settings.precision, mode, on_gpu) for mode in modes}
+        kind = "plain" if (settings.engine, settings.rows) == ("packed", "plain") else settings.engine
+        traces = {mode: model.trace(kind, self.arithmetic(settings), mode, on_gpu) for mode in modes}
         # FSDP gathers trained weights in the compute dtype, so autocast has no copy of them to keep.
         kept_sizes = np.array(load._replace(once=0)) if settings.strategy == "fsdp" else sizes
         kept = {mode: (trace.kept @ kept_sizes).tolist() for mode, trace in traces.items()}

@@ -4,22 +4,15 @@ import importlib.util
 from typing import Any
 
 from nbkit.config import Config, method_of
-from nbkit.errors import field_error
+from nbkit.errors import ConfigError, field_error
 from nbkit.model.adapters import PLAIN_STARTS
 from nbkit.model.loading import stored_quantization
 from nbkit.model.locating import ModelFiles
 from nbkit.settings import Settings
 from nbkit.system.files import read_json
+from nbkit.training.arguments import HONOURED, NEEDLESS, least_batch
 
-PACKED_LOSSES = ("sigmoid", "ipo", "hinge", "robust")
-
-# The TrainingArguments that the packed loop honours.
-PACKED_TRAINER_ARGS = frozenset(
-    {
-        "adam_beta1", "adam_beta2", "adam_epsilon", "eval_steps", "lr_scheduler_kwargs", "lr_scheduler_type",
-        "max_grad_norm", "optim", "optim_args", "project", "report_to", "run_name", "warmup_steps", "weight_decay",
-    }
-)  # fmt: skip
+_COUPLED_LOSSES = ("aot", "aot_unpaired")
 
 # Optimisers that update each value from its own history alone, so that a part of a weight behaves as the whole would.
 _TORCH_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
@@ -33,14 +26,33 @@ _OPTIMIZERS = {"fsdp": _TORCH_OPTIMIZERS + _BNB_OPTIMIZERS, "zero3": _TORCH_OPTI
 _ADAPTER_OPTIONS = ("use_dora", "modules_to_save", "trainable_token_indices", "target_parameters", "layer_replication")
 
 
+def only_for_trl(config: Config) -> list[str]:
+    """The `trainer_args` that the packed loop can neither honour nor do without."""
+    return sorted(config.trainer_args.keys() - HONOURED - NEEDLESS)
+
+
 def why_not_packed(config: Config) -> str | None:
     if not method_of(config).loss:
         return f"{method_of(config).title} runs on TRL's trainer"
-    if config.loss_type not in PACKED_LOSSES:
-        return f"only TRL has the {config.loss_type} loss"
-    if others := sorted(config.trainer_args.keys() - PACKED_TRAINER_ARGS):
-        return f"only TRL's trainer takes {', '.join(others)} from `trainer_args`"
+    if config.loss_type in _COUPLED_LOSSES:
+        return f"the {config.loss_type} loss couples the pairs of a batch"
+    if others := only_for_trl(config):
+        return f"only TRL's trainer takes {', '.join(others)}, so remove that from `trainer_args` for the packed engine"
     return None
+
+
+def check_trl(config: Config, settings: Settings, is_cpu: bool, adapts_head: bool) -> None:
+    if settings.precision == "fp16" and is_cpu:
+        raise ConfigError('The trl engine scales fp16 losses only on a GPU. On a CPU, set `precision="fp32"`.')
+    if config.batch_size % (unit := least_batch(config) * settings.num_processes):
+        raise ConfigError(
+            f"`batch_size` is {config.batch_size}, and the trl engine needs a multiple of {unit} here. "
+            f"Set it to {config.batch_size + unit - config.batch_size % unit}."
+        )
+    if adapts_head:
+        reason = why_not_packed(config) or '`engine="trl"` is set'
+        problem = f"names the head, whose adapter TRL's trainers would not train, and {reason}."
+        raise field_error("target_modules", problem)
 
 
 def check_shardable(config: Config, settings: Settings, files: ModelFiles) -> None:
@@ -69,6 +81,10 @@ def _why_not(config: Config, settings: Settings, files: ModelFiles) -> str | Non
         return (
             f"the adapter uses {feature}, and only plain LoRA is continued on shards. Merge it first, or use {use_ddp}"
         )
+    if asked := next((name for name in _ADAPTER_OPTIONS if getattr(config, name, None)), None):
+        return f"`{asked}` starts from whole weights, which no rank has. Remove it, or use {use_ddp}"
+    if settings.vocabulary:
+        return f"the data has tokens that the embeddings must grow for, and shards cannot grow. Use {use_ddp}"
     if strategy == "zero3" and not importlib.util.find_spec("deepspeed"):
         return 'DeepSpeed is not installed. Install it (`pip install deepspeed`), or use `strategy="fsdp"`'
     return None

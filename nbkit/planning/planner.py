@@ -1,5 +1,6 @@
 """From a config, a model's config, the data's lengths and a machine to a plan. No weights are read."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,6 @@ import numpy as np
 from nbkit.config import Config
 from nbkit.formatting import format_size
 from nbkit.model.locating import ModelFiles, weight_files
-from nbkit.planning.anatomy import Anatomy
 from nbkit.planning.choice import choose
 from nbkit.planning.fixes import find_fixes
 from nbkit.planning.footprint import Case
@@ -17,34 +17,37 @@ from nbkit.planning.plan import PARTS, Plan
 from nbkit.planning.reasons import explain, values
 from nbkit.planning.tracing.examine import examine
 from nbkit.planning.workload import Workload
-from nbkit.settings import KEPT, Settings
-
-_GUESSED = "The device's memory could not be read, so the plan assumes that it has as much as a T4."
+from nbkit.settings import INHERITED, KEPT, Settings
+from nbkit.training.arguments import NEEDLESS
 
 
 class Planner:
     """Examines the model once. `lengths` has three rows (prompt, chosen, rejected) and a column for each pair."""
 
-    def __init__(self, config: Config, files: ModelFiles, model_config: Any) -> None:
+    def __init__(self, config: Config, files: ModelFiles, model_config: Any, vocabulary: int = 0) -> None:
+        """`vocabulary` is the size that the embeddings have to grow to, if they do."""
         self._config, self._files, self._model_config = config, files, model_config
-        self._model = examine(config, model_config, files.adapter)
+        self._model = examine(config, model_config, files.adapter, vocabulary)
 
     def case(self, lengths: np.ndarray, machine: Machine) -> Case:
         files, size = self._files, self._model.file_bytes
         here = sum(path.stat().st_size for path in weight_files(files.model)) if machine.is_this_one else 0
         # A tenth is allowed for, since the checkpoint's size is an estimate.
         download = size - here if files.revision and here < 0.9 * size else 0
-        return Case(self._config, self._model, Workload(lengths), machine, files, download)
+        return Case(self._config, self._model, Workload.of(lengths, self._config), machine, files, download)
 
     def plan(self, lengths: np.ndarray, machine: Machine, earlier: Settings | None = None, begun: bool = True) -> Plan:
         """With `earlier`, its engine and precision stay. If the run has `begun`, so does how the weights are held."""
         kept = {name: getattr(earlier, name) for name in (KEPT if begun else ("engine", "precision")) if earlier}
         case = self.case(lengths, machine)
-        case = replace(case, config=case.config.replace(**kept))
+        inherited = {name: getattr(earlier, name) for name in INHERITED if earlier}
+        if not begun and not inherited.get("on_experts"):  # it goes with the quantisation
+            inherited.pop("small_experts", None)
+        case = replace(case, config=case.config.replace(**kept), inherited=inherited)
         settings = choose(case)
         # On a CPU a failure is unlikely with room to spare, and the probe costs as much as a step.
         probe = not case.machine.is_cpu or 2 * case.footprint(settings).peak > case.machine.capacity
-        settings = replace(settings, probe=probe, quantisable=bool(case.config.lora_r) and case.model.quantisable)
+        settings = replace(settings, probe=probe)
         reasons = explain(case, settings) | {name: f"{value}: as the run had it." for name, value in kept.items()}
         return self._describe(case, settings, reasons, list(kept))
 
@@ -59,8 +62,7 @@ class Planner:
 
     def _describe(self, case: Case, settings: Settings, reasons: dict[str, str], kept: list[str]) -> Plan:
         machine, needed, config = case.machine, case.footprint(settings), case.config
-        problems, model = _problems(case, settings), case.model
-        wants_fewer_bits = bool(config.lora_r and (problems or settings.quantization != "none"))
+        problems = _problems(case, settings)
         return Plan(
             settings=settings,
             device_name=machine.name,
@@ -73,8 +75,10 @@ class Planner:
             download_bytes=case.download,
             reasons=reasons,
             problems=problems,
-            fixes=find_fixes(case, lambda other: examine(other, self._model_config), kept) if problems else [],
-            warnings=model.warnings + [_GUESSED] * machine.guessed + _experts_warning(model) * wants_fewer_bits,
+            fixes=find_fixes(case, lambda other: examine(other, self._model_config, None, settings.vocabulary), kept)
+            if problems
+            else [],
+            warnings=[*case.model.warnings, *_warnings(case, settings)],
             basis=basis(config, machine),
         )
 
@@ -85,14 +89,21 @@ def basis(config: Config, machine: Machine) -> dict[str, Any]:
     return {"ranks": machine.ranks, "device": machine.name, "device_bytes": machine.size, **asked}
 
 
-def _experts_warning(model: Anatomy) -> list[str]:
-    if model.quantisable:
-        return []
-    share = model.whole.linear / (model.whole.linear + model.whole.plain)
-    return [
-        f"Quantisation reaches only {share:.0%} of this model's weights. It takes linear layers alone, so stacked "
-        "experts keep their full size."
-    ]
+def _warnings(case: Case, settings: Settings) -> Iterator[str]:
+    model, config = case.model, case.config
+    if case.machine.guessed:
+        yield "The device's memory could not be read, so the plan assumes that it has as much as a T4."
+    if settings.quantization != "none" and model.whole.experts and not settings.small_experts:
+        yield 'The stacked experts keep their full size. They shrink only in a new run with `quantization="4bit"`.'
+    if case.arithmetic(settings) == "wide" and not settings.wide:
+        yield (
+            "Models built like this one can exceed fp16's range. If the first probe finds that it does, all but its "
+            "matrix products will run in fp32, which is slower. The plan leaves room for that."
+        )
+    if settings.vocabulary and not case.files.adapter:
+        yield f"The data has new tokens. The embeddings grow to {settings.vocabulary:,} rows, and the new rows train."
+    if settings.engine == "packed" and (needless := sorted(config.trainer_args.keys() & NEEDLESS)):
+        yield f"The packed engine has no use for {', '.join(needless)} from `trainer_args`. The result is the same."
 
 
 def _problems(case: Case, settings: Settings) -> list[str]:

@@ -6,9 +6,9 @@ from typing import Any
 from nbkit.config import method_of
 from nbkit.errors import ConfigError
 from nbkit.formatting import format_size
-from nbkit.planning.choice import CPU_BUDGET, GPU_BUDGET, why_trl
+from nbkit.planning.choice import CPU_BUDGET, GPU_BUDGET, why_plain
 from nbkit.planning.footprint import Case
-from nbkit.planning.limits import check_shardable
+from nbkit.planning.limits import check_shardable, why_not_packed
 from nbkit.settings import Settings
 
 
@@ -37,7 +37,11 @@ def explain(case: Case, settings: Settings) -> dict[str, str]:
 
 
 def _engine(case: Case, settings: Settings) -> str:
-    return why_trl(case) or "it runs each prompt once and pads nothing"
+    if settings.engine == "trl":
+        return why_not_packed(case.config) or "the probe found that this model cannot be packed"
+    if settings.rows == "plain":
+        return f"in plain rows, which share no prompt, since {why_plain(case)}"
+    return "it runs each prompt once and pads nothing"
 
 
 def _precision(case: Case, settings: Settings) -> str:

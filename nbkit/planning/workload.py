@@ -19,6 +19,14 @@ class Workload:
         self.sequences = lengths[0] + lengths[1:].max(axis=0)  # what `max_length` limits
         self.tokens = lengths.sum(axis=0)
 
+    @classmethod
+    def of(cls, lengths: np.ndarray, config: Config) -> "Workload":
+        """A method that takes labels trains on each answer of a pair alone."""
+        if method_of(config).takes != "labels":
+            return cls(lengths)
+        sides, rows = np.nonzero(lengths[1:])
+        return cls(np.array([lengths[0, rows], lengths[1 + sides, rows], np.zeros_like(rows)]))
+
     @cached_property
     def longest(self) -> int:
         return int(self.sequences.max())
@@ -42,6 +50,13 @@ class Workload:
             loads.append(self._load(self._order[fitting - count : fitting], config, model, budget))
         return loads
 
+    def plain(self, config: Config, model: Anatomy, ranks: int, budget: int) -> Load:
+        """As many of the longest sequences as a micro-batch can have, and at least those of one example."""
+        alone = self.longest * (1 + int(self.lengths[2].any()))
+        tokens = max(alone, min(budget, alone * math.ceil(config.batch_size / ranks)))
+        scored = tokens * (1 if _scores_prompts(config) else float((self.lengths[1:].max(0) / self.sequences).max()))
+        return Load(1, tokens, tokens, scored, min(scored, model.head_rows), tokens * self.longest, tokens)
+
     def padded(self, config: Config, ranks: int, budget: int) -> Load:
         """The trl engine's longest batch: rows of prompt and answer, padded to one length."""
         share = max(config.batch_size // ranks, 1)
@@ -57,19 +72,22 @@ class Workload:
         """These pairs together, scaled down to `most` tokens if they have more."""
         tokens = int(self.tokens[pairs].sum())
         scale = min(most / tokens, 1)
-        scored = scale * (tokens if method_of(config).scores_prompt else int(self.lengths[1:, pairs].sum()))
-        slots = scale * int(self._slots[pairs].sum())
+        scored = scale * (tokens if _scores_prompts(config) else int(self.lengths[1:, pairs].sum()))
+        slots = scale * int(self._slots[:, pairs].sum())
+        scanned = scale * model.scan_chunk * int(np.ceil(self._slots[:, pairs] / model.scan_chunk).sum())
         queries = min(_QUERY_BLOCK, int(self.sequences[pairs].max()))
-        return Load(1, scale * tokens, slots, scored, min(scored, model.head_rows), slots * queries)
+        return Load(1, scale * tokens, slots, scored, min(scored, model.head_rows), slots * queries, scanned)
 
     @cached_property
     def _slots(self) -> np.ndarray:
-        shorter = self.lengths[0] + self.lengths[1:].min(axis=0)
-        return self.sequences + np.where(shorter >= _PADDED * self.sequences, self.sequences, shorter)
+        """The lengths at which each pair's two sequences are attended over."""
+        answer = self.lengths[1:].min(axis=0)
+        shorter = (self.lengths[0] + answer) * (answer > 0)
+        return np.array([self.sequences, np.where(shorter >= _PADDED * self.sequences, self.sequences, shorter)])
 
     @cached_property
     def _extremes(self) -> set[int]:
-        return {int(sizes.argmax()) for sizes in (self.tokens, self._slots, self.lengths[1:].sum(axis=0))}
+        return {int(sizes.argmax()) for sizes in (self.tokens, self._slots.sum(axis=0), self.lengths[1:].sum(axis=0))}
 
     @cached_property
     def _order(self) -> np.ndarray:
@@ -78,3 +96,8 @@ class Workload:
     @cached_property
     def _ascending(self) -> np.ndarray:
         return self.tokens[self._order]
+
+
+def _scores_prompts(config: Config) -> bool:
+    """SFT scores a prompt's earlier answers, which may be most of it."""
+    return method_of(config).scores_prompt or method_of(config).takes == "answers"

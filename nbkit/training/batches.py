@@ -7,8 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from nbkit.data.example import Tokens
+from nbkit.settings import Settings
 
 _ATTENTION_PARITY = 8192  # about the length at which attention costs as much as the rest of a layer
+_MAX_PADDING = 0.15
+_FREE_PADDING = 32  # tokens; they cost less than another pass does
 
 
 def step_indices(step: int, count: int, batch_size: int, seed: int) -> list[int]:
@@ -38,8 +41,25 @@ def _cost(example: Tokens) -> float:
     return example.size * (1 + example.longest / _ATTENTION_PARITY)
 
 
-def micro_batches(examples: Sequence[Tokens], token_budget: int) -> list[list[Tokens]]:
-    """First fit, longest first. A pair over the budget goes alone."""
+def micro_batches(examples: Sequence[Tokens], settings: Settings) -> list[list[Tokens]]:
+    """An example over the budget goes alone."""
+    return (_first_fit if settings.rows == "shared" else _of_like_length)(examples, settings.token_budget)
+
+
+def _of_like_length(examples: Sequence[Tokens], token_budget: int) -> list[list[Tokens]]:
+    """Plain rows are padded to the longest in their micro-batch, and the padding counts."""
+    batches: list[list[Tokens]] = []
+    for example in sorted(examples, key=lambda example: example.longest, reverse=True):
+        width = batches[-1][0].longest if batches else math.inf
+        alike = width - example.longest <= max(_MAX_PADDING * example.longest, _FREE_PADDING)
+        if alike and (len(batches[-1]) + 1) * len(example.answers) * width <= token_budget:
+            batches[-1].append(example)
+        else:
+            batches.append([example])
+    return batches
+
+
+def _first_fit(examples: Sequence[Tokens], token_budget: int) -> list[list[Tokens]]:
     batches: list[list[Tokens]] = []
     sizes: list[int] = []
     for example in sorted(examples, key=lambda example: example.size, reverse=True):

@@ -9,6 +9,11 @@ from torch import Tensor
 from nbkit.config import Config, method_of, resolved
 from nbkit.data.example import Tokens
 from nbkit.training.packed import losses
+from nbkit.training.packed.head import aligned_logps, is_first_choice
+from nbkit.training.packed.packed_scorer import Scored, Wanted
+from nbkit.training.packed.packing import scored_in_prompt
+
+_SIDES = ("chosen", "rejected")
 
 
 class Totals(NamedTuple):
@@ -16,39 +21,70 @@ class Totals(NamedTuple):
 
     examples: int
     likelihood_tokens: int
+    sides: tuple[int, ...] = (1, 1)  # the examples that have a chosen answer, and a rejected one
+    surveyed: float = 0.0  # the mean of `Objective.survey`
 
 
 class Objective:
-    def __init__(self, config: Config) -> None:
-        self._config, self.method = resolved(config), method_of(config)
+    def __init__(self, config: Config, balancing: float = 0.0) -> None:
+        """`balancing` is the weight of the experts' balancing loss."""
+        self._config, self.method, self._balancing = resolved(config), method_of(config), balancing
         self._loss = getattr(losses, str(self.method.loss))
-        self.metric_names = list(self.terms([], torch.zeros(3, 0), None, Totals(1, 1)))
+        self._likelihood = self.method.likelihood + config.sft_weight + (config.loss_type == "sft")
+        note = aligned_logps if config.use_weighting else is_first_choice if self.method.takes == "answers" else None
+        self.wanted = Wanted(self.method.scores_prompt, note, bool(balancing))
+        # Whether the loss needs a mean over the whole step, and so a pass over it before the one that learns.
+        self.surveys = self.method.takes == "labels" or bool(config.use_weighting and self._likelihood)
+        nothing = Scored(torch.zeros(2, 0), torch.zeros(0), torch.zeros(3, 0), torch.zeros(0))
+        self.metric_names = list(self.terms([], nothing, None, Totals(1, 1)))
 
     def totals(self, examples: Sequence[Tokens]) -> Totals:
-        prompts = sum(len(example.prompt) - 1 for example in examples) if self.method.scores_prompt else 0
-        return Totals(len(examples), prompts + sum(len(example.answers[0]) for example in examples))
+        spans = [span for example in examples for span in scored_in_prompt(example, self.method.scores_prompt)]
+        tokens = sum(end - start for start, end in spans) + sum(len(example.answers[0]) for example in examples)
+        sides = tuple(sum(side in example.sides for example in examples) for side in _SIDES)
+        return Totals(len(examples), tokens, sides)
+
+    def survey(self, batch: Sequence[Tokens], scored: Scored, reference: Tensor) -> Tensor:
+        """For each example: KTO's drift on a mismatched answer, or WPO's weight."""
+        return self._weights(batch, scored) if self._config.use_weighting else scored.answers[0] - reference[0]
 
     def terms(
-        self, batch: Sequence[Tokens], sums: Tensor, reference: Tensor | None, totals: Totals
+        self, batch: Sequence[Tokens], scored: Scored, reference: Tensor | None, totals: Totals
     ) -> dict[str, Tensor]:
-        """`sums` is the scorer's result for `batch`."""
-        lengths = torch.tensor([[len(example.answers[side]) for example in batch] for side in (0, 1)])
-        lengths = lengths.to(sums.device, non_blocking=True)
-        scores = losses.Scores(sums[:2], lengths, sums[:2] if reference is None else reference)
+        lengths = _lengths(batch, scored)
+        present = lengths > 0  # a lone answer's one row of scores goes to the side that it is on
+        sums = scored.answers * present
+        scores = losses.Scores(sums, lengths, sums if reference is None else reference * present, totals.surveyed)
         values, logps, rewards, metrics = self._loss(scores, self._config.beta, self._config)
-        each = {
-            "loss": values,
-            "rewards/chosen": rewards[0],
-            "rewards/rejected": rewards[1],
-            "rewards/margins": rewards[0] - rewards[1],
-            "rewards/accuracies": (rewards[0] > rewards[1]).to(sums.dtype),
-            "logps/chosen": logps[0],
-            "logps/rejected": logps[1],
-            **(metrics or {}),
-        }
+        weighted = self._config.use_weighting
+        each = {"loss": values * self._weights(batch, scored) if weighted else values, **(metrics or {})}
+        if self.method.takes == "pairs":
+            each["rewards/accuracies"] = (rewards[0] > rewards[1]).to(sums.dtype)
+        if self._balancing:
+            each |= {"loss": each["loss"] + self._balancing * scored.imbalance, "aux_loss": scored.imbalance}
         terms = {name: values.sum() / totals.examples for name, values in each.items()}
-        if weight := self.method.likelihood + self._config.sft_weight:
-            likelihood = sums[0] + sums[-1] if self.method.scores_prompt else sums[0]
-            terms["nll_loss"] = -likelihood.sum() / totals.likelihood_tokens
-            terms["loss"] = terms["loss"] + weight * terms["nll_loss"]
+        if rewards is not None:
+            for name, sides in (("rewards", rewards), ("logps", logps)):
+                for side, found, count in zip(_SIDES, sides, totals.sides, strict=True):
+                    terms[f"{name}/{side}"] = found.sum() / max(count, 1)
+            terms["rewards/margins"] = terms["rewards/chosen"] - terms["rewards/rejected"]
+        if self._likelihood:
+            terms["nll_loss"] = -(sums[0] + scored.prompt).sum() / totals.likelihood_tokens
+            terms["loss"] = terms["loss"] + self._likelihood * (totals.surveyed if weighted else 1) * terms["nll_loss"]
+        if self.wanted.note is is_first_choice:
+            terms["mean_token_accuracy"] = scored.notes.sum() / totals.likelihood_tokens
         return terms
+
+    def metrics(self, sums: Sequence[float], totals: Totals) -> dict[str, float]:
+        """A step whose answers all have one label says nothing about the other."""
+        absent = [side for side, count in zip(_SIDES, totals.sides, strict=True) if not count]
+        unknown = (*absent, "margins") if absent else ()
+        return {name: value for name, value in zip(self.metric_names, sums, strict=True) if not name.endswith(unknown)}
+
+    def _weights(self, batch: Sequence[Tokens], scored: Scored) -> Tensor:
+        return (scored.notes[:2] / _lengths(batch, scored)).sum(0).exp()
+
+
+def _lengths(batch: Sequence[Tokens], scored: Scored) -> Tensor:
+    lengths = torch.tensor([[len(example.columns[side]) for example in batch] for side in (1, 2)])
+    return lengths.to(scored.answers.device, non_blocking=True)

@@ -79,7 +79,7 @@ def pair_too_long(session: Session, tokens: int) -> str:
 
 def _lighter_weights(session: Session) -> list[str]:
     settings = session.settings
-    quantise = settings.quantization != "4bit" and settings.quantisable
+    quantise = settings.quantization != "4bit" and bool(session.config.lora_r)
     shard = (settings.engine, settings.strategy) == ("packed", "ddp") and settings.num_processes > 1
     return ['`quantization="4bit"`'] * quantise + ['`strategy="fsdp"`'] * shard
 

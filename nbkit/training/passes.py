@@ -8,15 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nbkit.config import method_of
 from nbkit.data.example import Example, Tokens
 from nbkit.errors import PairTooLong
 from nbkit.model.recomputation import set_recomputation
 from nbkit.system.files import cache_dir
 from nbkit.training import collectives, out_of_memory
 from nbkit.training.batches import deal, micro_batches
-from nbkit.training.objective import Objective, Totals
+from nbkit.training.examples import Drawn
+from nbkit.training.objective import Objective
+from nbkit.training.packed.balancing import balancing_weight
 from nbkit.training.packed.fused_lora import fused_lora_in
 from nbkit.training.packed.offloading import Offloader
+from nbkit.training.packed.packed_scorer import Scored, Wanted
 from nbkit.training.reference import ScoreCache, StartingWeights
 from nbkit.training.session import Session
 from nbkit.training.strategies.weights import Weights
@@ -27,24 +31,26 @@ _FILLER = [Example.of([1], [2], [3])]  # run with no weight, by a sharded rank t
 class Passes:
     def __init__(self, session: Session, model: Any, weights: Weights) -> None:
         self.session, self.model, self.weights = session, model, weights
-        self.objective = Objective(session.config)
         self.settings = session.settings  # this rank's own: running out of memory makes them leaner
+        text_config = model.config.get_text_config()
+        balancing = balancing_weight(text_config, method_of(session.config)) * self.settings.balance
+        self.objective = Objective(session.config, balancing)
         self.device = collectives.device()
-        self._offloader = Offloader(model.config.get_text_config().hidden_size, self.device)
+        self._offloader = Offloader(text_config.hidden_size, self.device)
         self._current: Sequence[Tokens] = []
         set_recomputation(model, self.settings.recompute)
         if self.objective.method.has_reference:
-            kind = f"{self.settings.quantization}-{self.settings.precision}-{self.device.type}"
+            kind = f"{self.settings.arithmetic}-{self.device.type}"
             self.cache = ScoreCache(cache_dir(f"reference/{session.files.identity}-{kind}"))
             continued = weights if session.files.adapter else None
             self.start = StartingWeights(model, continued) if session.config.lora_r else None
 
-    def train(self, examples: Sequence[Tokens]) -> dict[str, float]:
+    def train(self, step: Drawn) -> dict[str, float]:
         """Accumulate the gradients of one step, and return its metrics."""
-        return self._measure(examples, learn=True)
+        return self._measure(step, learn=True)
 
-    def evaluate(self, examples: Sequence[Tokens], untrained: bool) -> dict[str, float]:
-        return self._measure(examples, learn=False, untrained=untrained)
+    def evaluate(self, held_out: Drawn, untrained: bool) -> dict[str, float]:
+        return self._measure(held_out, learn=False, untrained=untrained)
 
     def score_reference(self, examples: Sequence[Tokens]) -> None:
         """With full tuning, score these while the weights are still the reference. Every rank learns every score."""
@@ -66,55 +72,70 @@ class Passes:
         """Run the fullest micro-batch of `examples` forward and backward on every rank, and change nothing."""
 
         def work(_: object) -> Tensor:
-            batches = micro_batches(examples, self.settings.token_budget)
+            batches = micro_batches(examples, self.settings)
             self._current = batch = max(batches, key=lambda batch: sum(example.size for example in batch))
             # Adam's moments do not exist until the first update.
             missing = 0 if self.weights.optimizer.state else 2 * self.weights.local_size
             stand_in = torch.empty(missing, dtype=torch.uint8, device=self.device)
             self.model.train()
-            self.weights.backward(0 * self._score(batch).sum())
+            self.weights.backward(0 * self._score(batch).answers.sum())
             del stand_in
             return torch.zeros(0)
 
         self._on_all_ranks([], work)
         self.weights.discard_gradients()
 
-    def _measure(self, examples: Sequence[Tokens], learn: bool, untrained: bool = False) -> dict[str, float]:
-        totals = self.objective.totals(examples)
+    def _measure(self, drawn: Drawn, learn: bool, untrained: bool = False) -> dict[str, float]:
+        objective = self.objective
+        totals = objective.totals(drawn.examples)
+        if objective.surveys:
+            surveyed = drawn.mismatched or drawn.examples
+            (found,) = self._add_up(surveyed, lambda *scores: objective.survey(*scores).sum()[None], 1, untrained)
+            totals = totals._replace(surveyed=found / len(surveyed))
+
+        def terms(batch: list[Tokens], scored: Scored, reference: Tensor | None) -> Tensor:
+            return torch.stack(list(objective.terms(batch, scored, reference, totals).values()))
+
+        sums = self._add_up(drawn.examples, terms, len(objective.metric_names), untrained, learn)
+        return objective.metrics(sums, totals)
+
+    def _add_up(
+        self, examples: Sequence[Tokens], terms: Callable[..., Tensor], size: int, untrained: bool, learn: bool = False
+    ) -> list[float]:
+        """The sums of `size` terms over all micro-batches. With `learn`, the first term is the loss."""
 
         def work(batches: list[list[Tokens]]) -> Tensor:
             if self.objective.method.has_reference and self.start and not untrained:
                 self._fill_cache(batches)
             self.model.train(learn)
-            sums = torch.zeros(len(self.objective.metric_names), dtype=torch.float64, device=self.device)
+            sums = torch.zeros(size, dtype=torch.float64, device=self.device)
             with torch.set_grad_enabled(learn):
                 for batch in batches:
-                    sums += self._micro_batch(batch, totals, untrained)
+                    sums += self._micro_batch(batch, terms, untrained)
             return sums
 
-        sums = self._on_all_ranks(examples, work, len(self.objective.metric_names))
-        return dict(zip(self.objective.metric_names, sums, strict=True))
+        return self._on_all_ranks(examples, work, size)
 
-    def _micro_batch(self, batch: list[Tokens], totals: Totals, untrained: bool) -> Tensor:
-        sums = self._score(batch)
+    def _micro_batch(self, batch: list[Tokens], terms: Callable[..., Tensor], untrained: bool) -> Tensor:
+        scored = self._score(batch)
         reference = None
         if self.objective.method.has_reference and (untrained or batch is _FILLER):
-            reference = sums[:2].detach()  # the model is its own reference
+            reference = scored.answers.detach()  # the model is its own reference
             if batch is not _FILLER:
                 self.cache.add(batch, reference)
         elif self.objective.method.has_reference:
             reference = self.cache.get(batch).to(self.device, non_blocking=True)
-        terms = torch.stack(list(self.objective.terms(batch, sums, reference, totals).values()))
-        terms = terms * (batch is not _FILLER)
+        found = terms(batch, scored, reference) * (batch is not _FILLER)
         if torch.is_grad_enabled():
-            self.weights.backward(terms[self.objective.metric_names.index("loss")])
-        return terms.detach()
+            self.weights.backward(found[0])
+        return found.detach()
 
-    def _score(self, batch: Sequence[Tokens]) -> Tensor:
+    def _score(self, batch: Sequence[Tokens], wanted: Wanted | None = None) -> Scored:
         self._current = batch
         self.session.reporter.pulse()
         offloader = self._offloader if self.settings.offload and torch.is_grad_enabled() else None
-        return self.weights.scorer(batch, prompts=self.objective.method.scores_prompt, offloader=offloader)
+        shared = self.settings.rows == "shared"
+        return self.weights.scorer(batch, wanted=wanted or self.objective.wanted, shared=shared, offloader=offloader)
 
     def _fill_cache(self, batches: list[list[Tokens]]) -> None:
         self.cache.refresh()
@@ -127,7 +148,7 @@ class Passes:
             return
         self.model.eval()
         with torch.no_grad(), self.start.restored() if self.start else contextlib.nullcontext():
-            scores = [self._score(batch)[:2] for batch in missing]
+            scores = [self._score(batch, Wanted()).answers for batch in missing]
         for batch, found in zip(missing, scores, strict=True):
             self.cache.add(batch, found)
 
@@ -142,9 +163,8 @@ class Passes:
                 with fused_lora_in(self.model):
                     result = work(self._micro_batches(shares))
             except RuntimeError as error:
-                if self.weights.lockstep or not out_of_memory.is_out_of_memory(
-                    error
-                ):  # the others are stuck in a collective
+                # In lockstep, the other ranks are stuck in a collective.
+                if self.weights.lockstep or not out_of_memory.is_out_of_memory(error):
                     raise
             if result is None:  # out here, the traceback no longer holds the failed pass's tensors
                 failure = self._economise()
@@ -156,7 +176,7 @@ class Passes:
         return sums
 
     def _micro_batches(self, shares: list[list[Tokens]]) -> list[list[Tokens]]:
-        cuts = [micro_batches(share, self.settings.token_budget) for share in shares]
+        cuts = [micro_batches(share, self.settings) for share in shares]
         own = cuts[collectives.rank()]
         return own + [_FILLER] * (max(map(len, cuts)) - len(own)) if self.weights.lockstep else own
 
@@ -175,5 +195,6 @@ class Passes:
             "warning",
         )
         self.settings = leaner
+        self.session.keep_leaner(leaner)
         set_recomputation(self.model, leaner.recompute)
         return None

@@ -17,7 +17,7 @@ from nbkit.training.strategies.weights import Weights
 
 
 class ScoreCache:
-    """The chosen and rejected score of each pair, for one set of starting weights."""
+    """The scores of each example's answers, for one set of starting weights."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -40,8 +40,8 @@ class ScoreCache:
         return _key(example) in self._scores
 
     def get(self, examples: Sequence[Tokens]) -> torch.Tensor:
-        """(chosen, rejected) by pairs."""
-        return torch.tensor([self._scores[_key(example)] for example in examples], dtype=torch.float64).T
+        """Answers by examples."""
+        return torch.tensor([self._scores[_key(example)] for example in examples], dtype=torch.float64).t()
 
     def add(self, examples: Sequence[Tokens], scores: torch.Tensor) -> None:
         given = zip(map(_key, examples), scores.T.tolist(), strict=True)

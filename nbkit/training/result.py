@@ -21,7 +21,8 @@ def save_result(session: Session, model: Any, weights: dict[str, torch.Tensor] |
     checkpoints.make_room(folder, 4 * sum(parameter.numel() for parameter in parameters))
     with replacing(folder.result(), folder.owner, lambda text: session.reporter.note(text, "warning")) as draft:
         if lora:
-            model.save_pretrained(draft, state_dict=weights, selected_adapters=["default"], save_embedding_layers=False)
+            whole = session.saves_embeddings
+            model.save_pretrained(draft, state_dict=weights, selected_adapters=["default"], save_embedding_layers=whole)
             (draft / "README.md").unlink(missing_ok=True)  # PEFT's is an empty form
             # The base was loaded from a cache folder that means nothing on another machine.
             named = {"base_model_name_or_path": session.files.name, "revision": session.files.revision}

@@ -35,6 +35,7 @@ class Session:
         self.draft = folder.checkpoints / ".draft"  # where the ranks write the next checkpoint
         self.resumed: Checkpoint | None = collectives.gather(self._find_checkpoint() if self.leader else None)[0]
         self.stopped = False
+        self.saves_embeddings = bool(self.settings.vocabulary)  # beside the adapter, since the base's are not the same
         self._deadline = deadline
         self._elapsed = self.resumed.elapsed if self.resumed else 0.0
         self._num_tokens = self.resumed.num_tokens if self.resumed else 0.0
@@ -108,6 +109,13 @@ class Session:
         self._save_seconds, self._saved = time.monotonic() - self._saved, time.monotonic()
         self.reporter.phase("training")
 
+    def keep_leaner(self, leaner: Settings) -> None:
+        """So that a resumed run does not run out of memory in the same way. Another rank may have got further."""
+        stored = Settings.load(self.folder.settings_file)
+        budget, layers = min(stored.token_budget, leaner.token_budget), max(stored.recompute, leaner.recompute)
+        kept = replace(stored, token_budget=budget, recompute=layers, offload=stored.offload or leaner.offload)
+        kept.save(self.folder.settings_file)
+
     def check_finite(self, step: int, loss: float, gradients_finite: bool) -> None:
         """For a step that a lower loss scale cannot save. Ends the attempt before bad weights reach a checkpoint."""
         if math.isfinite(loss) and gradients_finite:
@@ -119,13 +127,18 @@ class Session:
                 'Set `quantization="4bit"`, or lower `learning_rate`.'
             )
         if self.settings.precision == "fp16":
-            self._leave_fp16(f"{what} at step {step}: this model's numbers exceed fp16's range.")
+            self.leave_fp16(f"{what} at step {step}: this model's numbers exceed fp16's range.")
         raise RunError(f"{what} at step {step}. Lower `learning_rate`, and check that the base model generates text.")
 
-    def _leave_fp16(self, cause: str) -> NoReturn:
+    def leave_fp16(self, cause: str) -> NoReturn:
+        if not self.settings.wide:
+            message = f"{cause} Going on with matrix products in fp16 and all else in fp32."
+            raise Restart(message, replace(self.settings, wide=True))
         if self.config.precision != "auto":
             raise RunError(f'{cause} Set `precision="fp32"`, or leave it at "auto".')
-        raise Restart(f"{cause} Going on in fp32 from the last checkpoint.", replace(self.settings, precision="fp32"))
+        raise Restart(
+            f"{cause} Going on in fp32 from the last checkpoint.", replace(self.settings, precision="fp32", wide=False)
+        )
 
     def _wishes(self, step: int) -> list[float]:
         if step >= self._total_steps:  # the result comes next, and nothing is left to resume

@@ -18,6 +18,7 @@ from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback
 
 from nbkit.errors import ConfigError
 from nbkit.training import collectives
+from nbkit.training.arguments import in_steps
 from nbkit.training.session import Session
 
 _PACKAGES = {"comet_ml": "comet-ml", "azure_ml": "azureml-sdk", "flyte": "flytekit"}
@@ -32,7 +33,7 @@ _LOGINS = {
 
 @contextlib.contextmanager
 def tracking(session: Session) -> Iterator[None]:
-    names = _installed(session.config.trainer_args.get("report_to"))
+    names = installed_trackers(session.config.trainer_args.get("report_to"))
     folder = session.folder.path
     # One folder for all of a run's attempts. By default, an evaluation before training is logged to the working folder.
     homes = {"tensorboard": ("TENSORBOARD_LOGGING_DIR", folder / "tensorboard"), "wandb": ("WANDB_DIR", folder)}
@@ -56,7 +57,7 @@ def tracking(session: Session) -> Iterator[None]:
             os.environ.pop(variable, None)
 
 
-def _installed(wanted: Any) -> list[str]:
+def installed_trackers(wanted: Any) -> list[str]:
     """The trackers' names, checked before the model is loaded."""
     names = wanted if isinstance(wanted, list) else [wanted]
     if names in ([], [None], ["none"]):
@@ -102,6 +103,12 @@ class Trackers:
         self._context = (arguments, self._state, TrainerControl())
         self._handler.on_init_end(*self._context)
         self._handler.on_train_begin(*self._context)
+
+    def log_step(self, step: int, metrics: dict[str, float]) -> None:
+        arguments = self._context[0]
+        every = in_steps(arguments.logging_steps, arguments.max_steps) if arguments.logging_strategy != "no" else 0
+        if (every and step % every == 0) or (step == 1 and arguments.logging_first_step):
+            self.log(step, metrics)
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         self._state.global_step = step

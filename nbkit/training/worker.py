@@ -6,18 +6,19 @@ from typing import Any
 import transformers
 
 from nbkit.config import Config
-from nbkit.data.tokenize.prepared import sequence_lengths
+from nbkit.data.tokenize.prepared import examples_in, load_split, sequence_lengths
 from nbkit.errors import ConfigError, RunError
 from nbkit.model.adapters import make_trainable
-from nbkit.model.loading import load_base
+from nbkit.model.loading import load_base, read_model_config
 from nbkit.model.locating import ModelFiles
+from nbkit.model.vocabulary import rows_in_adapter
 from nbkit.settings import Settings
 from nbkit.store import checkpoints
 from nbkit.store.events import Outcome
 from nbkit.store.folder import RunFolder
 from nbkit.training import collectives, loop, out_of_memory
-from nbkit.training.arguments import build_arguments
-from nbkit.training.packed.probe import why_not_packable
+from nbkit.training.arguments import packed_arguments
+from nbkit.training.packed.probe import overflows, why_not_packable
 from nbkit.training.reporter import Reporter, Restart
 from nbkit.training.session import Session
 from nbkit.training.strategies.fsdp import Fsdp
@@ -25,6 +26,8 @@ from nbkit.training.strategies.shards import Shards
 from nbkit.training.strategies.skeleton import Skeleton
 from nbkit.training.strategies.zero3 import Zero3
 from nbkit.training.trackers import tracking
+
+_OPENING = 64  # tokens
 
 
 def train(folder: RunFolder, reporter: Reporter, deadline: float | None) -> Outcome:
@@ -45,9 +48,12 @@ def _train(session: Session) -> None:
         session.files.check_unchanged()
     reporter.measure(model)
     if session.files.adapter:
+        session.saves_embeddings = bool(rows_in_adapter(model.get_base_model(), session.files.adapter))
         reporter.note(f"Continuing the adapter in {session.files.adapter}, with its own rank and layers.")
-    if session.settings.engine == "packed":
-        with out_of_memory.explained_while_loading(session):  # a pass over a few tokens needs little but the weights
+    with out_of_memory.explained_while_loading(session):  # a pass over a few tokens needs little but the weights
+        if session.settings.precision == "fp16":
+            _confirm_range(session, model, shards)
+        if session.settings.engine == "packed":
             _confirm_packing(session, model, shards)
     with out_of_memory.leaner_restart(session):
         if session.settings.engine == "packed":
@@ -61,9 +67,11 @@ def _train(session: Session) -> None:
 def _load(session: Session) -> tuple[Any, Shards | None]:
     config, settings, files = session.config, session.settings, session.files
     if settings.strategy == "ddp":
-        return make_trainable(load_base(config, settings, files, collectives.device()), config, files.adapter), None
+        base = load_base(config, settings, files, collectives.device())
+        new_tokens = range(read_model_config(config, files).get_text_config().vocab_size, settings.vocabulary)
+        return make_trainable(base, config, files.adapter, new_tokens, settings.on_experts), None
     # These are for the optimiser alone. The loop makes the schedule, once it knows the number of steps.
-    arguments = build_arguments(transformers.TrainingArguments, config, session.folder, steps=1)
+    arguments = packed_arguments(config, session.folder, steps=1)
     shards = load_sharded(config, settings, files, arguments)
     return shards.model, shards
 
@@ -76,17 +84,27 @@ def load_sharded(config: Config, settings: Settings, files: ModelFiles, argument
     return Fsdp(skeleton, arguments, settings.precision, lora=bool(config.lora_r))
 
 
+def _confirm_range(session: Session, model: Any, shards: Shards | None) -> None:
+    session.reporter.phase("probing")
+    (first,) = examples_in(load_split(session.folder.data, "train")[:1])
+    opening = (first.prompt + first.answers[0])[:_OPENING]
+    if any(collectives.gather(overflows(model, session.settings, opening, shards))):
+        session.leave_fp16("This model's numbers exceed fp16's range.")
+
+
 def _confirm_packing(session: Session, model: Any, shards: Shards | None) -> None:
     session.reporter.phase("probing")
     settings = session.settings
     found = why_not_packable(model, settings, int(sequence_lengths(session.folder.data).max()), shards)
     reason = next(filter(None, collectives.gather(found)), None)
     if not reason:
-        if getattr(model.config.get_text_config(), "router_aux_loss_coef", 0):
-            session.reporter.note("The experts' balancing loss is not added. For TRL's handling, set `engine=\"trl\"`.")
         if shards:
             shards.discard_gradients()
         return
+    if settings.rows == "shared":
+        raise Restart(
+            f"Starting again with plain rows, which share no prompt: {reason}.", replace(settings, rows="plain")
+        )
     config = session.config
     if checkpoints.saved(session.folder):
         raise RunError(

@@ -25,7 +25,7 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-@pytest.mark.parametrize("name", ["dpo", "tied", "4bit", "fsdp", "sft-dpo", "sft-dpo-trl", "full", "unpackable"])
+@pytest.mark.parametrize("name", ["dpo", "tied", "4bit", "fsdp", "sft-dpo", "sft-dpo-trl", "full", "plain-rows"])
 def test_a_merged_export_gives_the_logits_of_base_plus_adapter(runs, tmp_path, name):
     exported = runs[name].export(tmp_path / "out")
     before, after = map(logits, sides(runs[name]))

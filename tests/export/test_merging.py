@@ -1,7 +1,5 @@
 """Merging adapters that PEFT made, into bases of many shapes, against PEFT's own forward pass."""
 
-import shutil
-
 import pytest
 import torch
 import transformers
@@ -10,8 +8,10 @@ from safetensors.torch import load_file, save_file
 
 import nbkit
 from nbkit.export import merging
+from nbkit.export.base_files import BaseFiles
 from nbkit.export.lora_updates import plan_updates
 from nbkit.model.weight_files import WeightFiles
+from nbkit.system.files import read_json, write_json
 from tests import tiny
 from tests.supervised import logits, plain
 
@@ -27,10 +27,10 @@ def adapt(base, folder, config=None, kind=transformers.AutoModelForCausalLM, **o
 
 
 def merge(base, adapter, floats=None):
-    out, weights = adapter.with_name("merged"), WeightFiles(base)
+    out, weights = adapter.with_name("merged"), BaseFiles(base)
     out.mkdir()
     merging.write(weights, plan_updates(adapter, merging._skeleton(base, False), weights), out, floats)
-    shutil.copy(base / "config.json", out)
+    write_json(out / "config.json", read_json(base / "config.json") | weights.config_changes)
     return out
 
 

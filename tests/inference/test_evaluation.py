@@ -23,7 +23,7 @@ def mean_log_probability(model, pair, side):
     return -model(input_ids=torch.tensor([prompt + answer]), labels=labels).loss.item()
 
 
-@pytest.mark.parametrize("name", ["dpo", "sft-dpo", "sft-dpo-trl", "full", "unpackable", "fsdp"])
+@pytest.mark.parametrize("name", ["dpo", "sft-dpo", "sft-dpo-trl", "full", "plain-rows", "fsdp"])
 def test_scores_are_those_of_the_model_before_and_after_the_run(runs, name):
     found = runs[name].evaluate()
     table, pairs = found.pairs, tiny.pairs()

@@ -23,7 +23,7 @@ def greedy(model, turns, count):
     return ids
 
 
-@pytest.mark.parametrize("name", ["sft-dpo", "full", "unpackable"])
+@pytest.mark.parametrize("name", ["sft-dpo", "full", "plain-rows"])
 def test_answers_are_those_of_each_model_alone(runs, name):
     found = runs[name].generate([CHAT, "tea?"], max_new_tokens=8)
     assert [one.prompt for one in found] == [CHAT, [{"role": "user", "content": "tea?"}]]

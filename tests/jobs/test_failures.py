@@ -143,16 +143,16 @@ def test_a_rank_whose_fork_spoiled_cuda_goes_on_in_a_fresh_interpreter(inject, t
 @pytest.fixture
 def too_big_for_fp16(tmp_path):
     model = tiny.model()
-    for layer in (model.model.layers[0].mlp.up_proj, model.model.layers[0].mlp.gate_proj):
-        layer.weight.data *= 1000
+    model.model.layers[0].mlp.up_proj.weight.data *= 1e6  # the weights themselves, which no fp32 activations can help
     model.save_pretrained(tmp_path / "model")
     tiny.tokenizer().save_pretrained(tmp_path / "model")
     return tmp_path / "model"
 
 
-def test_fp16_that_keeps_overflowing_stops_with_the_true_loss_in_the_log(train, too_big_for_fp16, tmp_path):
+def test_fp16_that_keeps_overflowing_stops_with_the_true_loss_in_the_log(train, inject, tmp_path):
+    inject("during_training(lambda _, output: output * float('nan'))")
     with pytest.raises(RunError, match=r"The loss is nan at step 1.*fp16.*precision=\"fp32\""):
-        train(model=too_big_for_fp16, precision="fp16")
+        train(precision="fp16")
     assert nbkit.Run(tmp_path / "run").metrics["loss"].isna().tolist() == [True]
 
 
@@ -213,9 +213,9 @@ def test_a_model_that_fails_the_probe_is_planned_again_for_trl(train, inject):
         def doubled(module, inputs, output):  # in the model's own forward pass, which the packed head does not call
             if type(module).__name__ == "LlamaForCausalLM" and not module.training:
                 output.logits.mul_(2)
-        if first_time():
-            torch.nn.modules.module.register_module_forward_hook(doubled)
+        torch.nn.modules.module.register_module_forward_hook(doubled)
     """)
     run = train(max_steps=1)
+    assert "Starting again with plain rows" in notes(run)
     assert "Starting again on the trl engine: its packed scores differ" in notes(run)
     assert (run.status, Plan.load(run.folder / "plan.json").settings.engine) == ("finished", "trl")

@@ -5,6 +5,7 @@ import pytest
 from nbkit import ConfigError
 from nbkit.formatting import GIB
 from nbkit.planning import machines
+from nbkit.settings import Settings
 from tests import tiny
 from tests.planning.shapes import LARGE, large, lengths, plan, planner
 
@@ -98,11 +99,13 @@ def test_a_stored_quantization_is_the_runs():
         ("llama", FOUR_BIT, {"quantization": "none"}, "quantization", "stored in 4bit"),
         ("llama", FOUR_BIT, {"lora_r": 0}, "lora_r", "stored in 4bit"),
         ("llama", {"quant_method": "gptq", "bits": 4}, {}, "model", "gptq"),
-        ("llama", None, {"method": "sft", "engine": "packed"}, "engine", "SFT runs on TRL"),
-        ("llama", None, {"method": "sft", "recompute": "offload"}, "recompute", "only on the packed engine"),
+        ("llama", None, {"method": "dpo", "loss_type": "aot", "engine": "packed"}, "engine", "couples the pairs"),
+        ("llama", None, {"engine": "trl", "recompute": "offload"}, "recompute", "only on the packed engine"),
         ("llama", None, {"strategy": "fsdp", "quantization": "8bit"}, "strategy", "8-bit"),
         ("llama", None, {"target_modules": ["nowhere"]}, "target_modules", "q_proj"),
-        ("lfm2", None, {"strategy": "fsdp"}, "strategy", "layers besides attention"),
+        ("llama", None, {"engine": "trl", "target_modules": ["lm_head"]}, "target_modules", "would not train"),
+        ("llama", None, {"modules_to_save": ["nowhere"]}, "modules_to_save", "lm_head"),
+        ("falcon_h1", None, {"target_modules": ["out_proj"]}, "target_modules", "in_proj"),
     ],
 )
 def test_conflicts_are_refused(architecture, stored, fields, field, words):
@@ -155,10 +158,39 @@ def test_each_rank_keeps_the_scales_of_sharded_4bit_weights_whole():
     assert 2 * sharded - whole == pytest.approx(linear / 64 * (1 + 4 / 256))
 
 
-def test_the_plan_says_that_experts_are_not_quantised():
+def test_4_bits_reach_experts_and_8_do_not():
     experts = tiny.model_config("mixtral", num_local_experts=8)
-    found = planner(experts, quantization="4bit").plan(lengths(64), CPU)
-    assert not found.settings.quantisable
-    assert "reaches only 5% of this model's weights" in found.warnings[0]
-    assert not planner(experts).plan(lengths(64), CPU).warnings
-    assert plan("colab-t4").settings.quantisable and not plan("colab-t4").warnings
+    whole, four, eight = (
+        planner(experts, quantization=bits).plan(lengths(64), CPU) for bits in ("none", "4bit", "8bit")
+    )
+    assert four.parts["weights"] < 0.25 * whole.parts["weights"] < 0.3 * eight.parts["weights"]
+    assert (whole.warnings, four.warnings) == ([], [])
+    assert "experts keep their full size" in eight.warnings[0]
+
+
+def test_a_stored_run_keeps_its_experts_whole_and_unbalanced():
+    made = planner(tiny.model_config("mixtral"), quantization="4bit")
+    stored = Settings("packed", "ddp", "4bit", "fp32", 1, 64, layers=2, recompute=0, offload=False, probe=False)
+    new, resumed = (made.plan(lengths(64), CPU, earlier).settings for earlier in (None, stored))
+    assert (new.small_experts, new.balance, resumed.small_experts, resumed.balance) == (True, True, False, False)
+
+
+def test_a_model_that_may_overflow_is_warned_of_and_given_room():
+    gemma = tiny.model_config("gemma3_text", dtype="bfloat16")
+    half, brain = (planner(gemma, precision=name).plan(lengths(512), CPU) for name in ("fp16", "bf16"))
+    assert "exceed fp16's range" in half.warnings[0] and not brain.warnings
+    assert half.parts["weights"] == brain.parts["weights"] and half.peak_bytes > brain.peak_bytes
+
+
+def test_harmless_trainer_args_leave_the_engine_and_others_are_offered_for_removal():
+    def planned(**arguments):
+        return planner(tiny.model_config(**LARGE), trainer_args=arguments).plan(
+            lengths(8192), machines.described("kaggle-t4x2")
+        )
+
+    harmless = planned(logging_steps=1, dataloader_num_workers=2)
+    assert harmless.fits and harmless.settings.engine == "packed"
+    assert "no use for dataloader_num_workers" in harmless.warnings[0]
+    other = planned(logging_steps=1, neftune_noise_alpha=5)
+    assert not other.fits and "neftune_noise_alpha" in other.reasons["engine"]
+    assert other.fixes[0].changes == {"trainer_args": {"logging_steps": 1}}

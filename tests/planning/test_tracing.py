@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,7 @@ from nbkit.planning import machines
 from nbkit.planning.anatomy import Load
 from nbkit.planning.tracing.examine import examine
 from nbkit.planning.workload import Workload
+from nbkit.settings import Settings
 from nbkit.training.packed.attention import packed_attention_in
 from nbkit.training.packed.fused_lora import fused_lora_in
 from nbkit.training.packed.packed_scorer import PackedScorer
@@ -18,6 +21,7 @@ from nbkit.training.packed.packing import pack
 from tests import tiny
 from tests.planning.shapes import lengths, planner
 
+SETTINGS = Settings("packed", "ddp", "none", "fp32", 1, 2048, layers=2, recompute=0, offload=False, probe=False)
 CONFIG = Config(model="m", data="d")
 CARD = machines.sized(1, 80)
 
@@ -53,8 +57,8 @@ def test_lasting_parts_are_the_real_models(architecture, changes, fields):
 def test_a_short_trace_gives_what_a_layer_saves_at_another_length(architecture, precision):
     dtype = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}[precision]
     pair = Example.of([1] * 100, [2] * 150, [3] * 50)
-    row = pack([pair], True, torch.device("cpu"))
-    row.layout.blocks = None
+    row = pack([pair], torch.device("cpu"), prompts=True)
+    row.inputs["packed_layout"].blocks = None
 
     def saved_bytes(layers):
         model = make_trainable(tiny.model(architecture, num_hidden_layers=layers).to(dtype), CONFIG, None)
@@ -73,7 +77,7 @@ def test_a_short_trace_gives_what_a_layer_saves_at_another_length(architecture, 
         return sum(storage.nbytes() for pointer, storage in storages.items() if pointer not in own)
 
     kept = examine(CONFIG, tiny.model_config(architecture)).trace("packed", precision, False, False).kept[1]
-    load = Load(tokens=row.input_ids.numel(), slots=len(row.layout.sequences.slots))
+    load = Load(tokens=row.inputs["input_ids"].numel(), slots=len(row.inputs["packed_layout"].sequences.slots))
     assert kept @ np.array(load) == pytest.approx(saved_bytes(3) - saved_bytes(2), rel=1e-6)
 
 
@@ -94,11 +98,16 @@ def test_only_trl_keeps_a_second_model_for_dpo():
 
 
 @pytest.mark.parametrize(
-    ("architecture", "reason"), [("lfm2", "layers besides attention"), ("bloom", "attention"), ("mixtral", None)]
+    ("architecture", "reason"),
+    [("lfm2", None), ("falcon_h1", None), ("mixtral", None), ("bloom", "attention"), ("gpt_oss", "sinks")],
 )
-def test_a_model_that_cannot_be_packed_is_planned_for_trl(architecture, reason):
+def test_a_model_that_cannot_share_a_row_is_planned_with_plain_ones(architecture, reason):
     found = planner(tiny.model_config(architecture)).plan(lengths(64), CARD)
-    assert (found.settings.engine, found.warnings) == ("trl" if reason else "packed", [])
+    assert (found.settings.engine, found.settings.rows, found.warnings) == (
+        "packed",
+        "plain" if reason else "shared",
+        [],
+    )
     assert (reason or "pads nothing") in found.reasons["engine"]
 
 
@@ -126,7 +135,11 @@ def test_no_micro_batch_has_more_tokens_than_planned():
         most = max(load.tokens for load in Workload(sizes).packed(CONFIG, model, 1, budget))
         pairs = [Example.of(*([0] * length for length in column)) for column in sizes.T]
         steps = [[pairs[index] for index in generator.permutation(40)[: CONFIG.batch_size]] for _ in range(200)]
-        fullest = max(sum(pair.size for pair in batch) for step in steps for batch in micro_batches(step, budget))
+        fullest = max(
+            sum(pair.size for pair in batch)
+            for step in steps
+            for batch in micro_batches(step, replace(SETTINGS, token_budget=budget))
+        )
         assert fullest <= round(most) <= 1.25 * fullest
 
 

@@ -30,7 +30,7 @@ def test_kto_trains_on_pairs_and_on_labels(trained, name):
     assert trained[name].losses[0] == pytest.approx(0.5, abs=1e-5)
     held_out = trained[name].run.evaluations["eval_loss"]
     assert held_out.iloc[-1] < held_out[0] - 0.03
-    assert "2 CPU ranks: trl engine" in trained[name].notes
+    assert "2 CPU ranks: packed engine" in trained[name].notes
 
 
 def test_every_loss_in_trl_can_be_named():

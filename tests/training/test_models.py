@@ -16,9 +16,7 @@ from tests import faults, tiny
 from tests.ranks import assert_same_weights, train_all, weights
 
 REFUSED = {
-    "head": ({"target_modules": ["q_proj", "lm_head"]}, "names lm_head, the model's head or an embedding"),
-    "embedding": ({"target_modules": ["embed_tokens"]}, "names embed_tokens, the model's head or an embedding"),
-    "typo": ({"target_modules": ["q_proj", "vproj"]}, "names vproj, which is not a linear layer"),
+    "typo": ({"target_modules": ["q_proj", "vproj"]}, "names vproj, which cannot take an adapter"),
     "argument": ({"trainer_args": {"weight_decoy": 0.1}}, "Did you mean weight_decay?"),
     "uneven": ({"engine": "trl", "batch_size": 3}, "needs a multiple of 2"),
 }
@@ -60,10 +58,8 @@ def runs(root, tiny_model, pairs_file):
         "continued-trl-stopped": {"adapter": first, "engine": "trl"},
         "adapter-as-model": {"model": first},
         "hybrid": {"model": hybrid},
-        "hybrid-packed": {"model": hybrid, "engine": "packed"},
         "gpt2": {"model": tiny.save_model(root / "gpt2-model", "gpt2")},
         "experts": {"model": tiny.save_model(root / "experts-model", "mixtral", num_local_experts=4), "max_steps": 1},
-        "experts-cramped": {"model": root / "experts-model"},
         "vision": {"model": vision},
         "vision-trl": {"model": vision, "engine": "trl"},
         "4bit": {"quantization": "4bit"},
@@ -72,7 +68,7 @@ def runs(root, tiny_model, pairs_file):
         "bf16": {"precision": "bf16"},
         "4bit-bf16-trl": {"quantization": "4bit", "precision": "bf16", "engine": "trl", "max_steps": 1},
         "full-trl": {"lora_r": 0, "engine": "trl", "learning_rate": 1e-4},
-        "rare-loss": {"loss_type": "apo_zero"},
+        "rare-loss": {"loss_type": "aot"},
         "scheduled": {
             "trainer_args": {"lr_scheduler_type": "constant_with_warmup", "warmup_steps": 2, "eval_steps": 2}
         },
@@ -88,7 +84,6 @@ def runs(root, tiny_model, pairs_file):
     configs = {name: Config(**shared | changes, output_dir=root / name) for name, changes in fields.items()}
     configs["continued-trl-resumed"] = configs["continued-trl-stopped"]
     around = {"continued-trl-stopped": faults.stop_at(3)}
-    around["experts-cramped"] = lambda _: faults.in_training_passes(faults.out_of_memory)
     return train_all(configs, 2, around)
 
 
@@ -97,9 +92,9 @@ def runs(root, tiny_model, pairs_file):
     [
         *(
             (name, "packed")
-            for name in ("first", "continued", "gpt2", "vision", "4bit", "8bit", "prequantised", "bf16")
+            for name in ("first", "continued", "hybrid", "gpt2", "vision", "4bit", "8bit", "prequantised", "bf16")
         ),
-        *((name, "trl") for name in ("continued-trl", "hybrid", "vision-trl", "full-trl")),
+        *((name, "trl") for name in ("continued-trl", "vision-trl", "full-trl")),
     ],
 )
 def test_dpo_starts_at_its_reference_and_learns(name, engine, runs):
@@ -111,19 +106,12 @@ def test_dpo_starts_at_its_reference_and_learns(name, engine, runs):
 
 
 def test_the_engine_is_announced_with_its_reason(runs):
-    assert "Using the trl engine: it has layers besides attention" in runs["hybrid"].notes
-    assert "Using the trl engine: only TRL has the apo_zero loss" in runs["rare-loss"].notes
-    assert "cannot be packed exactly" in str(runs["hybrid-packed"].error)
+    assert "Using the trl engine: the aot loss couples" in runs["rare-loss"].notes
 
 
-def test_a_mixture_of_experts_is_told_that_its_balancing_loss_is_left_out(runs):
-    assert "balancing loss is not added" in runs["experts"].notes
-    assert "balancing loss" not in runs["first"].notes
-
-
-def test_a_mixture_of_experts_is_not_advised_to_take_4_bits(runs):
-    assert "Set `max_length=" in str(runs["experts-cramped"].error)
-    assert "4bit" not in str(runs["experts-cramped"].error)
+def test_a_mixture_of_experts_reports_its_balancing_loss(runs):
+    assert 2 <= runs["experts"].run.metrics["aux_loss"][0] < 4  # two experts a token, of four
+    assert "aux_loss" not in runs["first"].run.metrics
 
 
 @pytest.mark.parametrize("name", ["first", "hybrid"])

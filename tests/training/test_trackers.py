@@ -9,7 +9,7 @@ import nbkit
 from nbkit.training.trackers import tracking
 
 
-@pytest.mark.parametrize("name", ["dpo", "sft"], ids=["packed", "trl"])
+@pytest.mark.parametrize("name", ["dpo", "sft-trl"], ids=["packed", "trl"])
 def test_tensorboard_gets_every_step_and_evaluation(runs, name):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

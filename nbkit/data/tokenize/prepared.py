@@ -44,3 +44,10 @@ def sequence_lengths(data: Path) -> np.ndarray:
     """Each pair's prompt plus its longer answer, which is what `max_length` limits."""
     prompt, chosen, rejected = all_lengths(data)
     return prompt + np.maximum(chosen, rejected)
+
+
+def largest_id(data: Path) -> int:
+    import pyarrow.compute as pc
+
+    splits = [split for name in ("train", "eval") if (split := load_split(data, name))]
+    return max(pc.max(pc.list_flatten(split.data[name])).as_py() or 0 for split in splits for name in _COLUMNS)

@@ -9,45 +9,65 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftConfig, get_peft_model
 from peft.tuners.lora import Linear as LoraLinear
+from peft.tuners.lora import ParamWrapper
 from peft.tuners.tuners_utils import check_target_module_exists
 from transformers import LlamaConfig
 from transformers.pytorch_utils import Conv1D
 
 from nbkit.config import Config
 from nbkit.errors import ConfigError, NotPackable
+from nbkit.model import experts
 from nbkit.model.adapters import lora_config, make_trainable
-from nbkit.model.loading import stored_quantization, text_decoder, unloaded_model
+from nbkit.model.loading import stored_quantization, unloaded_model
+from nbkit.model.structure import decoder_layers, mixers
+from nbkit.model.targets import is_named
+from nbkit.model.vocabulary import token_layers, token_rows
+from nbkit.model.wide import may_overflow
 from nbkit.planning.anatomy import Anatomy, Trace, Weights
-from nbkit.planning.tracing.tracer import Tracer
+from nbkit.planning.tracing.tracer import SCAN_CHUNK, Tracer
 from nbkit.training.packed.head import ChunkedHead
 
 _MOST_TRACED = 8  # layers
 
 
-def examine(config: Config, model_config: Any, adapter: Path | None = None) -> Anatomy:
+def examine(config: Config, model_config: Any, adapter: Path | None = None, vocabulary: int = 0) -> Anatomy:
     stored = _stored_quantization(config, model_config)
     model = unloaded_model(model_config, config.trust_remote_code)
-    base = list(model.parameters())
+    new_tokens = range(token_rows(model), vocabulary)
+    if new_tokens:
+        model.resize_token_embeddings(vocabulary, mean_resizing=False)
+    base, stacked = list(model.parameters()), [] if stored else [getattr(*stack) for stack in experts.stacks(model)]
+    chunk = max((getattr(mixer, "chunk_size", SCAN_CHUNK) for mixer in mixers(model)), default=1)
+    adapts_head = any(is_named(token_layers(model)[1], name) for name in config.target_modules) and not adapter
     quantised = _quantisable(model, stored.get("llm_int8_skip_modules") or ())
     head, embedding = model.get_output_embeddings().weight, model.get_input_embeddings().weight
-    model = _with_adapter(model, config, adapter)
-    layers = _layers(model)
+    overflowing = may_overflow(model)
+    model = _with_adapter(model, config, adapter, new_tokens)
+    if any(isinstance(module, ParamWrapper) for module in model.modules()):  # an adapter on experts needs them whole
+        stacked = []
+    layers = decoder_layers(model)
     original = {id(parameter) for parameter in base}
 
     def weigh(module: torch.nn.Module) -> Weights:
         sizes = {id(parameter): parameter.numel() for parameter in module.parameters()}
         linear = sum(size for key, size in sizes.items() if key in quantised)
         added = sum(size for key, size in sizes.items() if key not in original)
-        return Weights(sum(sizes.values()) - linear - added, linear, added)
+        in_stacks = sum(sizes.get(id(stack), 0) for stack in stacked)
+        return Weights(sum(sizes.values()) - linear - added - in_stacks, linear, added, in_stacks)
 
     whole, kind = weigh(model), "4bit" if stored.get("load_in_4bit") else "8bit" if stored else None
     value_bytes = getattr(getattr(model_config, "dtype", None), "itemsize", 2)
     sizes: dict[str, Any] = {
         "whole": whole,
-        "layer": max(map(weigh, layers), key=lambda weights: weights.plain + weights.linear),
+        "layer": max(map(weigh, layers), key=lambda weights: weights.plain + weights.linear + weights.experts),
         "head": max(head.numel(), embedding.numel()),
         "tied": head is embedding,
-        "largest_linear": max(quantised.values(), default=0),
+        "largest_linear": max([*quantised.values(), *(stack[0].numel() for stack in stacked)], default=0),
+        "largest_stack": max((stack.numel() for stack in stacked), default=0),
+        "grown": vocabulary,
+        "adapts_head": adapts_head,
+        "scan_chunk": chunk,
+        "may_overflow": overflowing,
         "trainable": sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad),
         "vocabulary": head.shape[0],
         "width": head.shape[1],
@@ -55,10 +75,11 @@ def examine(config: Config, model_config: Any, adapter: Path | None = None) -> A
         "stored": kind,
         "double_quantised": bool(stored.get("bnb_4bit_use_double_quant")) or not stored,
         "file_bytes": int(
-            whole.plain * value_bytes + whole.linear * {"4bit": 0.52, "8bit": 1, None: value_bytes}[kind]
+            (whole.plain + whole.experts) * value_bytes
+            + whole.linear * {"4bit": 0.52, "8bit": 1, None: value_bytes}[kind]
         ),
     }
-    traces = _Traces(config, model, layers)  # this cuts the model down, so it comes last
+    traces = _Traces(config, model, layers, chunk)  # this cuts the model down, so it comes last
     return Anatomy(
         **sizes,
         stand_ins=traces.stand_ins,
@@ -70,32 +91,38 @@ def examine(config: Config, model_config: Any, adapter: Path | None = None) -> A
 class _Traces:
     """Traces of the model, or of a Llama of its size if it cannot run without its weights or its own kernels."""
 
-    def __init__(self, config: Config, model: Any, layers: torch.nn.ModuleList) -> None:
+    def __init__(self, config: Config, model: Any, layers: torch.nn.ModuleList, chunk: int) -> None:
         self._config, self._text = config, model.config.get_text_config()
         self._width = model.get_output_embeddings().weight.shape[1]
         self._layer_values = max(sum(parameter.numel() for parameter in layer.parameters()) for layer in layers)
-        self._convolves = any(isinstance(module, torch.nn.Conv1d) for module in layers.modules())
+        self._unshared: str | None = None  # why a shared row has failed
         self.warnings: list[str] = []
         self.stand_ins = _stand_ins(layers)
         self._traced = max(self.stand_ins) + 1
         del layers[self._traced :]
-        self._tracer = Tracer(model, layers, bool(config.lora_r))
+        self._tracer = Tracer(model, layers, bool(config.lora_r), chunk)
 
     def trace(self, engine: str, precision: str, recompute: bool, on_gpu: bool) -> Trace:
-        if engine == "packed" and self._convolves:
-            raise NotPackable("it has layers besides attention that carry the chosen answer over into the rejected one")
+        if engine == "packed" and self._unshared:
+            raise NotPackable(self._unshared)
         try:
             return self._tracer.trace(engine, precision, recompute, on_gpu)
+        except NotPackable as reason:
+            self._unshared = str(reason)
+            raise
         except Exception as error:  # a model's own code can raise anything
-            if self.warnings or isinstance(error, NotPackable):
+            if self.warnings:
                 raise
             cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]:.120}"
             self.warnings.append(
                 f"This model cannot be run without its weights ({cause}), so its activations are estimated from a "
                 "Llama of the same size, and may be well off."
             )
-        llama = _with_adapter(unloaded_model(self._llama(), False), self._config.replace(target_modules="all-linear"))
-        self._tracer = Tracer(llama, _layers(llama), bool(self._config.lora_r))
+        llama = _with_adapter(
+            unloaded_model(self._llama(), False),
+            self._config.replace(target_modules="all-linear", modules_to_save=None),
+        )
+        self._tracer = Tracer(llama, decoder_layers(llama), bool(self._config.lora_r), 1)
         return self._tracer.trace(engine, precision, recompute, on_gpu)
 
     def _llama(self) -> Any:
@@ -106,33 +133,29 @@ class _Traces:
         )  # fmt: skip
 
 
-def _with_adapter(model: Any, config: Config, adapter: Path | None = None) -> Any:
+def _with_adapter(model: Any, config: Config, adapter: Path | None = None, new_tokens: range = range(0)) -> Any:
     if not config.lora_r:
         return make_trainable(model, config, None)
     earlier = PeftConfig.from_pretrained(str(adapter)) if adapter else None
     with torch.device("meta"):
         if earlier is None or earlier.is_prompt_learning:  # which a rank refuses, with the reason
-            return _with_lora(model, lora_config(model, config))
+            return _with_lora(model, lora_config(model, config, new_tokens))
         earlier.inference_mode, earlier.base_model_name_or_path = False, None
         earlier.init_lora_weights = True  # the other ways need the weights' values
         return get_peft_model(model, earlier)
 
 
 def _with_lora(model: Any, lora: LoraConfig) -> Any:
-    """PEFT's own layers, put in by hand: `get_peft_model` imports bitsandbytes, which takes seconds."""
+    """Plain LoRA layers are put in by hand: `get_peft_model` imports bitsandbytes, which takes seconds."""
+    on_tokens = any(check_target_module_exists(lora, name) for name in token_layers(model))
+    if on_tokens or lora.modules_to_save or lora.trainable_token_indices or lora.use_dora:
+        return get_peft_model(model, lora)
     model.requires_grad_(False)
     lora.init_lora_weights = False
     for name, module in list(model.named_modules()):
         if isinstance(module, torch.nn.Linear | Conv1D) and check_target_module_exists(lora, name):
             model.set_submodule(name, LoraLinear(module, "default", config=lora, r=lora.r))
     return model
-
-
-def _layers(model: Any) -> torch.nn.ModuleList:
-    lists = [module for module in text_decoder(model).modules() if isinstance(module, torch.nn.ModuleList)]
-    if not lists:
-        raise ConfigError(f"A {model.config.model_type} model has no stack of decoder layers. Choose another model.")
-    return max(lists, key=lambda layers: sum(parameter.numel() for parameter in layers.parameters()))
 
 
 def _stand_ins(layers: torch.nn.ModuleList) -> list[int]:
@@ -143,7 +166,7 @@ def _stand_ins(layers: torch.nn.ModuleList) -> list[int]:
 
 
 def _quantisable(model: Any, skipped: Iterable[str]) -> dict[int, int]:
-    """The size of each weight that bitsandbytes takes, by its id. Fused experts are not linear layers, and stay."""
+    """The size of each weight that bitsandbytes takes, by its id."""
     patterns = [re.compile(rf"(^|\.){re.escape(name)}(\.|$)") for name in skipped]
     return {
         id(module.weight): module.weight.numel()

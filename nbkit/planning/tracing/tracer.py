@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -12,10 +13,11 @@ from torch import Tensor
 
 from nbkit.data.example import Example
 from nbkit.errors import NotPackable
-from nbkit.model.loading import text_decoder
 from nbkit.model.precision import DTYPES, autocast
 from nbkit.model.recomputation import set_recomputation
+from nbkit.model.structure import text_decoder
 from nbkit.model.ungrouped_attention import use_ungrouped_attention
+from nbkit.model.wide import widen
 from nbkit.planning.anatomy import Trace
 from nbkit.planning.tracing.gpu_autocast import gpu_autocast
 from nbkit.planning.tracing.recorder import Recorder, blank
@@ -26,30 +28,37 @@ from nbkit.training.packed.packing import pack
 
 _CPU = torch.device("cpu")
 _PRIMES = (11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53, 59, 61, 67, 71, 73, 79, 83, 89, 97)
-_SCAN_CHUNK = 64  # recurrent layers pad a sequence to about this, so a padded pass stays just under it
+SCAN_CHUNK = 64  # recurrent layers pad a sequence to about this, so a padded pass stays just under it
 
 
 class Tracer:
-    def __init__(self, model: Any, layers: torch.nn.ModuleList, lora: bool) -> None:
-        """`model` is on the meta device, with its adapter, and cut down to `layers`."""
-        self._model, self._layers, self._lora = model, layers, lora
+    def __init__(self, model: Any, layers: torch.nn.ModuleList, lora: bool, chunk: int) -> None:
+        """`model` is on the meta device, with its adapter, and cut down to `layers`. Its mixers pad to `chunk`."""
+        self._model, self._layers, self._lora, self._chunk = model, layers, lora, chunk
         self._vocabulary = model.get_output_embeddings().weight.shape[0]
         self._weight_sizes = {parameter.numel() for parameter in model.parameters()}
         self._primes = [prime for prime in _PRIMES if all(size % prime for size in self._weight_sizes)]
 
     def trace(self, engine: str, precision: str, recompute: bool, on_gpu: bool) -> Trace:
+        wide, precision = precision == "wide", precision.replace("wide", "fp16")
         self._fill(DTYPES[precision] if self._lora else torch.float32)
         self._model.train()
-        with warnings.catch_warnings(), gpu_autocast() if on_gpu else contextlib.nullcontext():
+        with (
+            warnings.catch_warnings(),
+            gpu_autocast() if on_gpu else contextlib.nullcontext(),
+            widen(self._model) if wide else contextlib.nullcontext(),
+        ):
             warnings.simplefilter("ignore")  # they are about the blank weights, or come again in a rank
             set_recomputation(self._model, len(self._layers) * recompute)
-            return self._packed(precision) if engine == "packed" else self._padded(precision)
+            return self._padded(precision) if engine == "trl" else self._packed(precision, engine == "packed")
 
-    def _packed(self, precision: str) -> Trace:
-        answer, sequence, tokens = next(self._pair_lengths())
+    def _packed(self, precision: str, shared: bool) -> Trace:
+        lengths = [each for each in self._pair_lengths() if each[1] < SCAN_CHUNK]
+        answer, sequence, tokens = max(lengths, key=lambda each: each[1]) if self._chunk > 1 else lengths[0]
         pair = Example.of([1] * (sequence - answer + 1), [2] * answer, [3] * answer)
-        row, scorer = pack([pair], False, _CPU), PackedScorer(self._model, precision)
-        row.layout.blocks = None  # sequences are what long pairs take, and blocks never keep more
+        row, scorer = pack([pair], _CPU, shared), PackedScorer(self._model, precision)
+        if shared:  # sequences are what long pairs take, and blocks never keep more
+            row.inputs["packed_layout"].blocks = None
         scorer.head.rows = answer  # two chunks, since a trained head holds one's gradient while it makes the next
 
         def scale_of(tensor: Tensor) -> tuple[str, int]:
@@ -60,22 +69,25 @@ class Tracer:
                 return ("scores", 2 * sequence**2) if size % sequence**2 == 0 else ("slots", 2 * sequence)
             if size % answer == 0:
                 return ("logit_rows", answer) if tensor.shape[-1] == self._vocabulary else ("scored", 2 * answer)
-            return "tokens", tokens
+            if size % tokens and self._chunk > 1:
+                return "scanned", 2 * self._chunk * math.ceil(sequence / self._chunk)
+            return "tokens", tokens if shared else 2 * sequence
 
         calls: list[int | None] = []
+        probing: dict[str, Any] = {"packed_windows": calls} if shared else {}
         with (
-            packed_attention_in(self._model),
+            packed_attention_in(self._model, "shared" if shared else "plain"),
             disable_input_dtype_casting(self._model, active=precision != "fp32"),
             fused_lora_in(self._model),
         ):
-            trace = Recorder(list(self._layers), scale_of).record(lambda: scorer.score_row(row, packed_windows=calls))
-        if not calls:
+            trace = Recorder(list(self._layers), scale_of).record(lambda: scorer.score_row(row, **probing).answers)
+        if shared and not calls and self._chunk == 1:
             raise NotPackable("its attention cannot be replaced")
         return trace
 
     def _padded(self, precision: str) -> Trace:
         """The decoder alone: what TRL's trainers do with the logits differs by method, and is added later."""
-        length = max(prime for prime in self._primes if prime < _SCAN_CHUNK)
+        length = max(prime for prime in self._primes if prime < SCAN_CHUNK)
         ids = torch.ones(2, length, dtype=torch.long)
         mask = torch.ones_like(ids)
         mask[1, -1] = 0  # any padding makes transformers build a mask of queries by keys

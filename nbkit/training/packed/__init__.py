@@ -1,1 +1,1 @@
-"""The packed engine: DPO, ORPO and SimPO on unpadded rows in which every shared prefix is computed once."""
+"""The packed engine: every method on unpadded rows in which a shared prefix is computed once."""

@@ -11,9 +11,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from nbkit.errors import NotPackable
-from nbkit.model.loading import text_decoder
+from nbkit.model.structure import text_decoder
 from nbkit.model.ungrouped_attention import attention_of
-from nbkit.training.packed.attention_layouts import Blocks, Layout, Sequences
+from nbkit.training.packed.attention_layouts import Blocks, Layout, Sequences, in_batches
+from nbkit.training.packed.mixers import whole_sequences_in
 
 NAME = "nbkit_packed"
 
@@ -22,13 +23,17 @@ _UNSUPPORTED = {"s_aux": "attention sinks", "position_bias": "a position bias", 
 
 
 @contextmanager
-def packed_attention_in(model: Any) -> Iterator[None]:
-    """Inside the block the model takes only packed rows. Outside it, as for generation, it has its own attention."""
+def packed_attention_in(model: Any, rows: str = "shared") -> Iterator[None]:
+    """Inside the block the model takes only shared rows. Outside it, and for plain rows, it has its own attention."""
+    if rows == "plain":
+        yield
+        return
     decoder: Any = text_decoder(model)
     own = attention_of(decoder)
     decoder.set_attn_implementation(NAME)
     try:
-        yield
+        with whole_sequences_in(model):
+            yield
     finally:
         decoder.set_attn_implementation(own)
 
@@ -101,8 +106,7 @@ def _by_sequences(
 
 
 def _batches(slots: Tensor, shapes: list[tuple[int, int]]) -> list[Tensor]:
-    parts = slots.split([count * length for count, length in shapes])
-    return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, shapes, strict=True)]
+    return [batch.transpose(1, 2) for batch in in_batches(slots, shapes)]
 
 
 def _causal(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, softcap: float | None) -> Tensor:

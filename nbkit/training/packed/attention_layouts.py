@@ -112,6 +112,11 @@ def indices(values: np.ndarray, device: torch.device) -> Tensor:
     return torch.from_numpy(values).long().to(device, non_blocking=True)
 
 
+def in_batches(slots: Tensor, shapes: list[tuple[int, int]]) -> list[Tensor]:
+    parts = slots.split([count * length for count, length in shapes])
+    return [part.unflatten(0, shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
 def _similar_lengths(descending: list[int]) -> list[tuple[int, int]]:
     """Each batch's count and length, with little padding in any."""
     shapes = [(0, descending[0])]

@@ -4,7 +4,7 @@ PEFT writes the product out, scales it and adds it, which is three passes over a
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -50,9 +50,11 @@ class _Fused(torch.nn.Module):
         rows = inputs.reshape(-1, inputs.shape[-1])  # so that the output is no view, which is slow to change in place
         output: Tensor = layer.base_layer(rows)
         if not layer.disable_adapters:
-            narrow = layer.lora_A[adapter](layer.lora_dropout[adapter](rows)).to(output.dtype)
-            up = layer.lora_B[adapter].weight.to(output.dtype)
-            # bitsandbytes can return a view that autograd forbids changing.
-            add = output.addmm_ if type(layer.base_layer) is torch.nn.Linear else output.addmm
-            output = add(narrow, up.T, alpha=layer.scaling[adapter])
+            wide = rows.dtype == output.dtype == torch.float32  # autocast would narrow what may not fit fp16
+            with torch.autocast(rows.device.type, enabled=False) if wide else nullcontext():
+                narrow = layer.lora_A[adapter](layer.lora_dropout[adapter](rows)).to(output.dtype)
+                up = layer.lora_B[adapter].weight.to(output.dtype)
+                # bitsandbytes can return a view that autograd forbids changing.
+                add = output.addmm_ if type(layer.base_layer) is torch.nn.Linear else output.addmm
+                output = add(narrow, up.T, alpha=layer.scaling[adapter])
         return output.view(*inputs.shape[:-1], output.shape[-1])

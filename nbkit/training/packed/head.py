@@ -1,5 +1,6 @@
 """Log-probabilities of target tokens, a chunk at a time. The logits of a whole micro-batch never exist."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,19 @@ from torch.utils.checkpoint import checkpoint
 CHUNK_LOGITS = 2**24  # 64 MiB in fp32
 _LIFT = 1024.0  # keeps small probabilities above fp16's floor while the head's slope is worked out
 
+# From a chunk's logits and targets to one more figure for each token, which takes no gradient.
+Note = Callable[[Tensor, Tensor], Tensor]
+
+
+def is_first_choice(logits: Tensor, targets: Tensor) -> Tensor:
+    return logits.gather(1, targets[:, None])[:, 0] == logits.amax(1)
+
+
+def aligned_logps(logits: Tensor, targets: Tensor) -> Tensor:
+    """WPO's measure: the log of a token's probability over that of a typical one in its place."""
+    logps = logits.log_softmax(1)
+    return logps.gather(1, targets[:, None])[:, 0] - logps.mul_(2).exp_().sum(1).log()
+
 
 class ChunkedHead(torch.nn.Module):
     def __init__(self, model: Any) -> None:
@@ -19,19 +33,31 @@ class ChunkedHead(torch.nn.Module):
         self.project = model.get_output_embeddings()
         self.rows = max(CHUNK_LOGITS // config.vocab_size, 1)
         # What a model does to its logits beyond these, the probe finds.
-        self.scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        factors = [getattr(config, name, None) or 1.0 for name in ("logit_scale", "lm_head_multiplier")]
+        self.scale = math.prod(factors) / (getattr(config, "logits_scaling", None) or 1.0)
         self.softcap = getattr(config, "final_logit_softcapping", None)
 
-    def forward(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        chunks = zip(hidden.split(self.rows), targets.split(self.rows), strict=True)
-        if not torch.is_grad_enabled():
-            return torch.cat([_exponentiate(self._logits(some), wanted)[0] for some, wanted in chunks])
-        if any(parameter.requires_grad for parameter in self.project.parameters()):
-            return torch.cat([checkpoint(self._logps, *chunk, use_reentrant=False) for chunk in chunks])
-        return torch.cat([_FrozenHead.apply(*chunk, self._logits) for chunk in chunks])
+    def forward(self, hidden: Tensor, targets: Tensor, note: Note | None = None) -> tuple[Tensor, Tensor]:
+        """The targets' log-probabilities, and what `note` makes of each."""
+        notes = torch.zeros(len(targets), device=targets.device)
+        chunks = zip(hidden.split(self.rows), targets.split(self.rows), notes.split(self.rows), strict=True)
+        return torch.cat([self._chunk(*chunk, note) for chunk in chunks]), notes
 
-    def _logps(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        return -cross_entropy(self._logits(hidden), targets, reduction="none")
+    def _chunk(self, hidden: Tensor, targets: Tensor, notes: Tensor, note: Note | None) -> Tensor:
+        def logits_of(states: Tensor) -> Tensor:
+            logits = self._logits(states)
+            if note:
+                notes.copy_(note(logits.detach(), targets))
+            return logits
+
+        def logps_of(states: Tensor) -> Tensor:
+            return -cross_entropy(logits_of(states), targets, reduction="none")
+
+        if not torch.is_grad_enabled():
+            return _exponentiate(logits_of(hidden), targets)[0]
+        if any(parameter.requires_grad for parameter in self.project.parameters()):
+            return checkpoint(logps_of, hidden, use_reentrant=False)
+        return _FrozenHead.apply(hidden, targets, logits_of)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self.project(hidden).float()

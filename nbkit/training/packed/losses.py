@@ -1,5 +1,6 @@
 """Each method's loss, as a pure function of log-probabilities. Values and metric names follow TRL."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -9,38 +10,62 @@ from torch.nn.functional import logsigmoid
 from nbkit.config import Config
 
 _ALMOST_CERTAIN = -1e-7  # a log-probability of 0 has infinite odds
+_DISCOPOP_TAU = 0.05
 
 
 class Scores(NamedTuple):
-    """Each is (chosen, rejected) by pairs."""
+    """Each is (chosen, rejected) by examples, with zeros for a side that an example lacks."""
 
     sums: Tensor  # of the answer's log-probabilities
     lengths: Tensor
     reference: Tensor  # the same sums before training; the policy's own for a method without a reference
+    drift: float = 0.0  # for labelled answers: how much likelier the step's mismatched answers have become
 
 
 class Loss(NamedTuple):
-    """For each pair. `logps` and `rewards` are shaped like the scores, and are only reported."""
+    """For each example. `logps` and `rewards` are shaped like the scores, and are only reported."""
 
     values: Tensor
-    logps: Tensor
-    rewards: Tensor
+    logps: Tensor | None = None
+    rewards: Tensor | None = None
     metrics: dict[str, Tensor] | None = None
 
 
 def dpo(scores: Scores, beta: float, config: Config) -> Loss:
     ratios, smoothing = scores.sums - scores.reference, config.label_smoothing
+    chosen, rejected = rewards = beta * ratios
     margin = beta * (ratios[0] - ratios[1])
-    if config.loss_type == "ipo":
-        chosen, rejected = ratios / scores.lengths
-        values = (chosen - rejected - 1 / (2 * beta)) ** 2
-    elif config.loss_type == "hinge":
-        values = torch.relu(1 - margin)
-    elif config.loss_type == "robust":
-        values = (smoothing * logsigmoid(-margin) - (1 - smoothing) * logsigmoid(margin)) / (1 - 2 * smoothing)
-    else:
-        values = _smoothed_logistic(margin, smoothing)
-    return Loss(values, scores.sums, beta * ratios)
+    per_token = torch.sub(*(ratios / scores.lengths))
+    variants = {
+        "sigmoid": lambda: _smoothed_logistic(margin, smoothing),
+        "sigmoid_norm": lambda: -logsigmoid(beta * per_token),
+        "ipo": lambda: (per_token - 1 / (2 * beta)) ** 2,
+        "hinge": lambda: torch.relu(1 - margin),
+        "robust": lambda: (
+            (smoothing * logsigmoid(-margin) - (1 - smoothing) * logsigmoid(margin)) / (1 - 2 * smoothing)
+        ),
+        "exo_pair": lambda: _divergence(margin, 1 - smoothing) + _divergence(-margin, smoothing),
+        "nca_pair": lambda: -logsigmoid(chosen) - logsigmoid(-rewards).mean(0),
+        "bco_pair": lambda: -logsigmoid(chosen) - logsigmoid(-rejected),
+        "sppo_hard": lambda: (ratios[0] - 0.5 / beta) ** 2 + (ratios[1] + 0.5 / beta) ** 2,
+        "apo_zero": lambda: torch.sigmoid(-chosen) + torch.sigmoid(rejected),
+        "apo_down": lambda: torch.sigmoid(chosen) + torch.sigmoid(-margin),
+        "discopop": lambda: torch.lerp(-logsigmoid(margin), torch.exp(-margin), torch.sigmoid(margin / _DISCOPOP_TAU)),
+        "udpo": lambda: _unbiased_logistic(margin, smoothing / (1 - smoothing)),
+        "sft": lambda: torch.zeros_like(margin),  # the objective adds the likelihood
+    }
+    return Loss(variants[config.loss_type](), scores.sums, rewards)
+
+
+def kto(scores: Scores, beta: float, config: Config) -> Loss:
+    ratios, drift = scores.sums - scores.reference, max(scores.drift, 0.0)
+    regrets = torch.sigmoid(beta * torch.stack([drift - ratios[0], ratios[1] - drift]))
+    values = (regrets * (scores.lengths > 0)).sum(0)
+    return Loss(values, scores.sums, beta * ratios, {"kl": torch.full_like(values, drift)})
+
+
+def sft(scores: Scores, beta: float, config: Config) -> Loss:
+    return Loss(torch.zeros_like(scores.sums[0]))  # the objective adds the likelihood
 
 
 def orpo(scores: Scores, beta: float, config: Config) -> Loss:
@@ -59,6 +84,16 @@ def simpo(scores: Scores, beta: float, config: Config) -> Loss:
 
 def _smoothed_logistic(margin: Tensor, smoothing: float) -> Tensor:
     return -(1 - smoothing) * logsigmoid(margin) - smoothing * logsigmoid(-margin)
+
+
+def _divergence(margin: Tensor, target: float) -> Tensor:
+    return torch.sigmoid(margin) * (logsigmoid(margin) - math.log(target))
+
+
+def _unbiased_logistic(margin: Tensor, odds: float) -> Tensor:
+    """`odds` are those of a wrong label."""
+    mixed = torch.logaddexp(logsigmoid(margin), logsigmoid(-margin) + (math.log(odds) if odds else -math.inf))
+    return -(1 + odds**0.5) / (1 - odds**0.5) * mixed
 
 
 def _log_odds(mean_logps: Tensor) -> Tensor:

@@ -1,20 +1,43 @@
-"""The scorer that lays its examples out in one packed row."""
+"""The scorer that runs a micro-batch through the decoder in one pass, and then through the chunked head."""
 
 import contextlib
 import math
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from nbkit.data.example import Tokens
-from nbkit.model.loading import text_decoder
 from nbkit.model.precision import autocast
+from nbkit.model.structure import text_decoder
 from nbkit.training import collectives
-from nbkit.training.packed.head import ChunkedHead
+from nbkit.training.packed.balancing import imbalance
+from nbkit.training.packed.head import ChunkedHead, Note
 from nbkit.training.packed.offloading import Offloader
 from nbkit.training.packed.packing import Pack, pack
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a loss needs beyond the answers' scores."""
+
+    prompts: bool = False
+    note: Note | None = None
+    balance: bool = False
+
+
+class Scored(NamedTuple):
+    """Sums over tokens, in fp64. The last axis is the examples."""
+
+    answers: Tensor  # of log-probabilities, a row for each answer
+    prompt: Tensor  # the same for what is scored of the prompt
+    notes: Tensor  # of `Wanted.note`, a row for each answer and a last one for the prompt
+    imbalance: Tensor  # of the experts
+
+
+_ANSWERS_ALONE = Wanted()
 
 
 class PackedScorer(torch.nn.Module):
@@ -25,25 +48,39 @@ class PackedScorer(torch.nn.Module):
         self.decoder = text_decoder(model)
         self.head = ChunkedHead(model)
         self.precision = precision
+        self._config = model.config.get_text_config()
 
     def forward(
-        self, examples: Sequence[Tokens], prompts: bool = False, offloader: Offloader | None = None, **probing: Any
-    ) -> Tensor:
-        """As any `Scorer`. With `prompts`, a last row holds their log-probabilities."""
-        row = pack(examples, prompts, collectives.device())
-        with offloader.saving(row.input_ids.numel()) if offloader else contextlib.nullcontext():
-            return self.score_row(row, **probing)
+        self,
+        examples: Sequence[Tokens],
+        wanted: Wanted = _ANSWERS_ALONE,
+        shared: bool = True,
+        offloader: Offloader | None = None,
+        **probing: Any,
+    ) -> Scored:
+        """A `shared` row needs `packed_attention_in`, and plain ones the model's own attention."""
+        row = pack(examples, collectives.device(), shared, wanted.prompts, ends=wanted.balance)
+        with offloader.saving(row.inputs["input_ids"].numel()) if offloader else contextlib.nullcontext():
+            return self.score_row(row, wanted, **probing)
 
-    def score_row(self, row: Pack, **probing: Any) -> Tensor:
-        with autocast(row.input_ids.device, self.precision):
-            hidden = self.decoder(
-                input_ids=row.input_ids,
-                position_ids=row.position_ids,
-                use_cache=False,
-                packed_layout=row.layout,
-                **probing,
-            ).last_hidden_state[0]
-            logps = self.head(hidden.index_select(0, row.sources), row.targets)
-        # In fp64, because fp32 rounds a sum of thousands of terms by as much as an early DPO step moves it.
-        sums = logps.new_zeros(math.prod(row.sums), dtype=torch.float64)
-        return sums.index_add(0, row.owners, logps.index_select(0, row.picks).double()).view(row.sums)
+    def score_row(self, row: Pack, wanted: Wanted = _ANSWERS_ALONE, **probing: Any) -> Scored:
+        routing = {"output_router_logits": True} if wanted.balance else {}
+        with autocast(row.targets.device, self.precision):
+            output = self.decoder(**row.inputs, use_cache=False, **routing, **probing)
+            hidden = output.last_hidden_state.flatten(0, 1)
+            logps, notes = self.head(hidden.index_select(0, row.sources), row.targets, note=wanted.note)
+        sums, router_logits = _added_up(logps, row), wanted.balance and output.get("router_logits")
+        uneven = imbalance(router_logits, self._config.num_experts_per_tok, row) if router_logits else None
+        # Copies, since FSDP2 warns about a view.
+        return Scored(
+            sums[:-1].clone(),
+            sums[-1].clone(),
+            _added_up(notes, row),
+            sums.new_zeros(row.sums[1]) if uneven is None else uneven,
+        )
+
+
+def _added_up(values: Tensor, row: Pack) -> Tensor:
+    """In fp64, because fp32 rounds a sum of thousands of terms by as much as an early DPO step moves it."""
+    sums = values.new_zeros(math.prod(row.sums), dtype=torch.float64)
+    return sums.index_add(0, row.owners, values.index_select(0, row.picks).double()).view(row.sums)

@@ -2,11 +2,12 @@
 
 The sequences (each prompt with each of its answers) form a prefix tree, and the row holds the tree's nodes. So a
 prompt is there once, and so is a system prompt or an opening that several sequences share. A sequence's last token
-predicts nothing, and is left out.
+predicts nothing, and is left out. A model that cannot take such a row gets plain ones: a sequence each, padded.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,38 +19,58 @@ from nbkit.training.packed.attention_layouts import Layout, indices
 
 @dataclass(frozen=True)
 class Pack:
-    input_ids: Tensor  # (1, positions)
-    position_ids: Tensor  # (1, positions)
-    layout: Layout
+    inputs: dict[str, Any]  # for the decoder
+    paths: list[np.ndarray]  # the positions of each sequence: every example's first answer, then every second
     sources: Tensor  # the distinct predictions: the position that predicts,
     targets: Tensor  # and the token that it should
     picks: Tensor  # for every scored token of every example: its prediction,
     owners: Tensor  # and the sum that it goes into, a flat index into the shape below
-    sums: tuple[int, int]  # a row for each answer and a last one for scored prompts, by examples
+    sums: tuple[int, int]  # a row for each answer and a last one for what is scored of the prompt, by examples
 
 
-def pack(examples: Sequence[Tokens], score_prompts: bool, device: torch.device) -> Pack:
-    """The examples have the same number of answers."""
-    places = range(len(examples[0].answers))
-    sequences = [np.array(example.prompt + example.answers[place]) for place in places for example in examples]
-    paths, tokens, positions = _prefix_tree([sequence[:-1] for sequence in sequences])
-    # Each span is (sequence, its first scored token, the end). A sequence's very first token has no predictor.
-    spans = [(index, len(examples[index % len(examples)].prompt), len(ids)) for index, ids in enumerate(sequences)]
-    spans += [(index, 1, len(example.prompt)) for index, example in enumerate(examples) if score_prompts]
-    sources = np.concatenate([paths[index][start - 1 : end - 1] for index, start, end in spans])
-    targets = np.concatenate([sequences[index][start:end] for index, start, end in spans])
-    lengths = np.array([end - start for _, start, end in spans])
+def scored_in_prompt(example: Tokens, whole: bool) -> tuple[tuple[int, int], ...]:
+    """As [start, end) spans. A sequence's very first token has no predictor."""
+    return ((1, len(example.prompt)),) if whole else tuple((max(start, 1), end) for start, end in example.earlier)
+
+
+def pack(
+    examples: Sequence[Tokens], device: torch.device, shared: bool = True, prompts: bool = False, ends: bool = False
+) -> Pack:
+    """The examples have the same number of answers. `prompts` scores those whole, and `ends` keeps the last tokens."""
+    places, count = len(examples[0].answers), len(examples)
+    sequences = [np.array(example.prompt + example.answers[place]) for place in range(places) for example in examples]
+    paths, inputs = (_shared if shared else _plain)([ids if ends else ids[:-1] for ids in sequences], device)
+    # Each span is (its sum, its sequence, the first scored token, the end).
+    spans = [(index, index, len(examples[index % count].prompt), len(ids)) for index, ids in enumerate(sequences)]
+    for index, example in enumerate(examples):
+        spans += [(len(sequences) + index, index, *span) for span in scored_in_prompt(example, prompts)]
+    sources = np.concatenate([paths[index][start - 1 : end - 1] for _, index, start, end in spans])
+    targets = np.concatenate([sequences[index][start:end] for _, index, start, end in spans])
+    owners = np.concatenate([np.full(end - start, owner) for owner, _, start, end in spans])
     _, distinct, picks = np.unique((sources << 32) | targets, return_index=True, return_inverse=True)
     return Pack(
-        input_ids=indices(tokens[None], device),
-        position_ids=indices(positions[None], device),
-        layout=Layout(paths, len(tokens), device),
+        inputs=inputs,
+        paths=paths,
         sources=indices(sources[distinct], device),
         targets=indices(targets[distinct], device),
         picks=indices(picks, device),
-        owners=indices(np.repeat(np.arange(len(spans)), lengths), device),
-        sums=(len(places) + score_prompts, len(examples)),
+        owners=indices(owners, device),
+        sums=(places + 1, count),
     )
+
+
+def _shared(sequences: list[np.ndarray], device: torch.device) -> tuple[list[np.ndarray], dict[str, Any]]:
+    paths, tokens, positions = _prefix_tree(sequences)
+    inputs = {"input_ids": indices(tokens[None], device), "position_ids": indices(positions[None], device)}
+    return paths, {**inputs, "packed_layout": Layout(paths, len(tokens), device)}
+
+
+def _plain(sequences: list[np.ndarray], device: torch.device) -> tuple[list[np.ndarray], dict[str, Any]]:
+    """A causal model never looks right, so padding there needs no mask."""
+    width = max(map(len, sequences))
+    rows = np.stack([np.pad(ids, (0, width - len(ids)), mode="wrap") for ids in sequences])
+    paths = [width * index + np.arange(len(ids)) for index, ids in enumerate(sequences)]
+    return paths, {"input_ids": indices(rows, device)}
 
 
 def _prefix_tree(sequences: list[np.ndarray]) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nbkit.data.example import Example
+from nbkit.data.example import Example, Tokens
 from nbkit.errors import NotPackable
 from nbkit.model.precision import autocast
+from nbkit.model.structure import mixers
 from nbkit.settings import Settings
 from nbkit.training import collectives
 from nbkit.training.out_of_memory import is_device_error
@@ -27,19 +28,29 @@ _TOLERANCE = {"fp32": 1e-4, "fp16": 0.02, "bf16": 0.05}
 _TOLERANCE_8BIT = 0.1  # which outliers are kept in 16 bits depends on the other tokens of the batch
 
 
-def why_not_packable(model: Any, settings: Settings, longest: int, shards: Weights | None = None) -> str | None:
-    """None if packing is exact for sequences of up to `longest` tokens."""
+def overflows(model: Any, settings: Settings, opening: list[int], shards: Weights | None = None) -> bool:
+    """Whether a text's first tokens, where a model's numbers are at their largest, give no finite score."""
+    return not _plain_scores(model, settings, Example.of(opening[:1], opening[1:], []), shards).isfinite().all()
+
+
+def _plain_scores(model: Any, settings: Settings, example: Tokens, shards: Weights | None) -> Tensor:
     model.eval()
-    scorer = shards.scorer if shards else PackedScorer(model, settings.precision)
     with torch.no_grad(), autocast(collectives.device(), settings.precision):
         plainly = PlainScorer(model, collectives.device())
-        plain = (scorer([_PAIR], plain=plainly) if shards else plainly([_PAIR]))[:, 0]
+        return (shards.scorer([example], plain=plainly) if shards else plainly([example]))[:, 0]
+
+
+def why_not_packable(model: Any, settings: Settings, longest: int, shards: Weights | None = None) -> str | None:
+    """None if `settings.rows` are exact for sequences of up to `longest` tokens."""
+    plain = _plain_scores(model, settings, _PAIR, shards)
+    scorer = shards.scorer if shards else PackedScorer(model, settings.precision)
+    shared = settings.rows == "shared"
     windows: list[int | None] = []
     try:
-        with packed_attention_in(model), fused_lora_in(model):
-            packed, leak = _packed_scores(model, scorer, windows)
-    except NotPackable as reason:
-        return str(reason)
+        with packed_attention_in(model, settings.rows), fused_lora_in(model):
+            packed, leak = _packed_scores(model, scorer, windows) if shared else (_padded_scores(scorer), False)
+    except NotPackable as refusal:
+        return str(refusal)
     except Exception as error:  # the plain pass worked, so it is the packed call that this architecture cannot take
         if is_device_error(error):
             raise
@@ -47,7 +58,16 @@ def why_not_packable(model: Any, settings: Settings, longest: int, shards: Weigh
     finally:
         model.zero_grad()
 
-    if not windows:
+    if shared and (reason := _why_not_shared(model, windows, leak, longest)):
+        return reason
+    tolerance = _TOLERANCE_8BIT if settings.quantization == "8bit" else _TOLERANCE[settings.precision]
+    if ((packed - plain).abs() > tolerance * plain.abs()).any():  # false for an overflow, which training reports
+        return "its packed scores differ from its plain ones"
+    return None
+
+
+def _why_not_shared(model: Any, windows: list[int | None], leak: bool, longest: int) -> str | None:
+    if not windows and not mixers(model):
         return "its attention cannot be replaced"
     if leak:
         return "it has layers besides attention that carry the chosen answer over into the rejected one"
@@ -61,10 +81,13 @@ def why_not_packable(model: Any, settings: Settings, longest: int, shards: Weigh
         and (getattr(config, "sliding_window", 0) or longest) < longest
     ):
         return "it keeps its sliding window in a mask"
-    tolerance = _TOLERANCE_8BIT if settings.quantization == "8bit" else _TOLERANCE[settings.precision]
-    if ((packed - plain).abs() > tolerance * plain.abs()).any():  # false for an overflow, which training reports
-        return "its packed scores differ from its plain ones"
     return None
+
+
+def _padded_scores(scorer: Any) -> Tensor:
+    """Beside a longer pair, which shows up a model that looks at the padding."""
+    with torch.no_grad():
+        return scorer([_PAIR, _PAIR.rewritten(_PAIR.prompt * 2, _PAIR.answers)], shared=False).answers[:, 0]
 
 
 def _packed_scores(model: Any, scorer: Any, windows: list[int | None]) -> tuple[Tensor, bool]:
@@ -80,7 +103,7 @@ def _packed_scores(model: Any, scorer: Any, windows: list[int | None]) -> tuple[
 
     record = SimpleNamespace(append=windows.append)  # FSDP2 would hand each layer a copy of a list
     with model.get_input_embeddings().register_forward_hook(watch):
-        sums = scorer([_PAIR], packed_windows=record)
+        sums = scorer([_PAIR], packed_windows=record).answers
     sums[1, 0].backward()
     assert embedded[0].grad is not None
     return sums[:, 0].detach(), bool(embedded[0].grad[0, _CHOSEN].nan_to_num().any())

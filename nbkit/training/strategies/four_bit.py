@@ -9,19 +9,16 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import AutoHfQuantizer
 
 from nbkit.errors import ConfigError
+from nbkit.model.experts import PER_STORED, STORAGE, quantised
 from nbkit.model.loading import quantization_config, stored_quantization
+from nbkit.settings import Settings
 from nbkit.training.strategies.stored_weights import Stored
 
-# These are bit patterns, many of them NaN, and any cast ruins them. Frozen weights are therefore gathered without a
-# `param_dtype`, and the storage is fp32, which no copy kernel widens on the way.
-STORAGE = torch.float32
-_PER_VALUE = 2 * STORAGE.itemsize
 
-
-def use_4bit_layers(model: Any, dtype: torch.dtype, device: torch.device) -> None:
+def use_4bit_layers(model: Any, settings: Settings, dtype: torch.dtype, device: torch.device) -> None:
     """Swap in empty 4-bit layers wherever `from_pretrained` would."""
     stored = stored_quantization(model.config.to_dict())
-    options = BitsAndBytesConfig.from_dict(stored) if stored else quantization_config("4bit", dtype)
+    options = BitsAndBytesConfig.from_dict(stored) if stored else quantization_config(settings, dtype)
     quantizer = AutoHfQuantizer.from_config(options, pre_quantized=bool(stored))
     quantizer.validate_environment(device_map={"": device})
     quantizer.preprocess_model(model=model, device_map={"": device})
@@ -35,11 +32,11 @@ def is_4bit(layer: torch.nn.Module) -> bool:
 
 
 def packed_shape(layer: Any) -> tuple[int, int]:
-    count, rest = divmod(layer.in_features * layer.out_features, _PER_VALUE)
+    count, rest = divmod(layer.in_features * layer.out_features, PER_STORED)
     if rest:
         raise ConfigError(
             f"A {layer.out_features} by {layer.in_features} layer cannot be sharded in 4 bits, since its size is no "
-            f'multiple of {_PER_VALUE}. Use `quantization="none"` or `strategy="ddp"`.'
+            f'multiple of {PER_STORED}. Use `quantization="none"` or `strategy="ddp"`.'
         )
     return count, 1
 
@@ -53,13 +50,8 @@ def packed(layer: Any, stored: Stored, dtype: torch.dtype, device: torch.device)
         scales = {name: scale.clone() for name, scale in stored.scales.items()}  # or they would keep the file mapped
         state = functional.QuantState.from_dict(scales, device)
     else:
-        options = quantization_config("4bit", dtype)
         weight = stored.value.T if issubclass(layer.source_cls, Conv1D) else stored.value
-        data, state = functional.quantize_4bit(
-            weight.to(device, dtype).contiguous(),
-            compress_statistics=options.bnb_4bit_use_double_quant,
-            quant_type=options.bnb_4bit_quant_type,
-        )
+        data, state = quantised(weight.to(device, dtype))
     state.dtype = dtype
     layer.quant_state, layer.quant_storage = state, STORAGE
     return data.flatten().view(torch.uint8).view(STORAGE)[:, None]

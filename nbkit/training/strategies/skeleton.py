@@ -14,9 +14,12 @@ from transformers import GenerationConfig
 
 from nbkit.config import Config
 from nbkit.errors import ConfigError
+from nbkit.model import experts
 from nbkit.model.adapters import make_trainable
 from nbkit.model.loading import model_class, read_model_config, ready_for_training, stored_quantization, weight_dtype
 from nbkit.model.locating import ModelFiles
+from nbkit.model.vocabulary import rows_in_adapter
+from nbkit.model.wide import widen
 from nbkit.settings import Settings
 from nbkit.training.strategies import four_bit
 from nbkit.training.strategies.stored_weights import Stored, StoredWeights
@@ -37,6 +40,15 @@ class _Slot:
     def packed(self) -> bool:
         return four_bit.is_4bit(self.places[0][0]) and self.places[0][1] == "weight"
 
+    def empty(self) -> Tensor:
+        """On the meta device, in the form that a rank holds it in."""
+        old = self.parameter
+        if self.packed:
+            return torch.empty(four_bit.packed_shape(self.places[0][0]), dtype=experts.STORAGE, device="meta")
+        if experts.is_packed(*self.places[0]):
+            return torch.empty(len(old), old[0].numel() // experts.PER_STORED, dtype=experts.STORAGE, device="meta")
+        return torch.empty(old.shape, dtype=old.dtype, device="meta")
+
     def put(self, parameter: Parameter) -> None:
         for module, attribute in self.places:
             setattr(module, attribute, parameter)
@@ -49,19 +61,23 @@ class Skeleton:
         self._name, self._device, self._dtype = files.name, device, weight_dtype(config, settings)
         base = _empty_model(config, files, self._dtype)
         if settings.quantization == "4bit" or stored_quantization(base.config.to_dict()):
-            four_bit.use_4bit_layers(base, self._dtype, device)
+            four_bit.use_4bit_layers(base, settings, self._dtype, device)
         ready_for_training(base, self._dtype)
+        if settings.wide:
+            widen(base)
+        if files.adapter and rows_in_adapter(base, files.adapter):
+            raise ConfigError(
+                f"The adapter in {files.adapter} holds its own embeddings, and cannot be continued on shards. "
+                'Merge it first, or use `strategy="ddp"`.'
+            )
         self._stored = StoredWeights(files.model, base)
         self._slots = _slots(base, self._stored)
         self._buffers = _place_buffers(base, self._dtype, device)
         for name, slot in self._slots.items():
             slot.put(self._stand_in(slot, torch.float32 if _stays_fp32(base, name, self._dtype) else None))
-        self.model = make_trainable(base, config, files.adapter)
+        self.model = make_trainable(base, config, files.adapter, on_experts=settings.on_experts)
         for slot in self._slots.values():
-            old = slot.parameter
-            shape = four_bit.packed_shape(slot.places[0][0]) if slot.packed else old.shape
-            dtype = four_bit.STORAGE if slot.packed else old.dtype
-            slot.put(Parameter(torch.empty(shape, dtype=dtype, device="meta"), old.requires_grad))
+            slot.put(Parameter(slot.empty(), slot.parameter.requires_grad))
 
     def fill(self, keep: Callable[[Parameter, Tensor], Parameter]) -> None:
         """Read each weight whole, and put in what `keep(empty, whole)` makes of it: a copy of this rank's part."""
@@ -80,6 +96,8 @@ class Skeleton:
 
     def _value(self, slot: _Slot, stored: Stored) -> Tensor:
         value = four_bit.packed(slot.places[0][0], stored, self._dtype, self._device) if slot.packed else stored.value
+        if experts.is_packed(*slot.places[0]):
+            value = experts.packed(*slot.places[0], value, self._dtype, self._device)
         if value.shape != slot.parameter.shape:
             raise ConfigError(
                 f"{stored.name} has the shape {tuple(stored.value.shape)} in the checkpoint of {self._name}, which "

@@ -17,12 +17,12 @@ from nbkit.training.scorers import Scorer
 class Head(Module):
     """Gathered once for all its chunks. Ranks have different numbers of those, so a gather for each would hang."""
 
-    def __init__(self, chunked: Callable[..., Tensor]) -> None:
+    def __init__(self, chunked: Callable[..., Any]) -> None:
         super().__init__()
         self.chunked = chunked
 
-    def forward(self, *inputs: Tensor, instead: Callable[[], Tensor] | None = None) -> Tensor:
-        return instead() if instead else self.chunked(*inputs)
+    def forward(self, *inputs: Tensor, instead: Callable[[], Tensor] | None = None, **options: Any) -> Any:
+        return instead() if instead else self.chunked(*inputs, **options)
 
 
 class ShardedScorer(PackedScorer):
@@ -38,12 +38,9 @@ class ShardedScorer(PackedScorer):
                 'This model does not say what its layers are, so it cannot be sharded. Use `strategy="ddp"`.'
             )
 
-    def forward(self, examples: Sequence[Tokens], *args: Any, plain: Scorer | None = None, **options: Any) -> Tensor:
+    def forward(self, examples: Sequence[Tokens], *args: Any, plain: Scorer | None = None, **options: Any) -> Any:
         """With `plain`, that does the scoring, through the model's own `forward`, and this gathers what it needs."""
-        scores: Tensor = (
-            self.head(instead=lambda: plain(examples)) if plain else super().forward(examples, *args, **options)
-        )
-        return scores.clone()  # FSDP2 warns about a view
+        return self.head(instead=lambda: plain(examples)) if plain else super().forward(examples, *args, **options)
 
     def units(self, embedding: Module) -> list[Module]:
         """The inner units. A weight belongs to one, so a tied embedding and head are left to the outermost."""

@@ -21,7 +21,7 @@ class Weights(ABC):
     """A model's trainable weights with their gradients and optimiser, however they are spread over the ranks."""
 
     lockstep: bool  # whether every rank must run the same number of passes
-    scorer: Callable[..., Tensor]
+    scorer: Callable[..., Any]  # a `PackedScorer`, however it is wrapped
     optimizer: torch.optim.Optimizer
 
     def __init__(self, model: Any, arguments: Any, precision: str) -> None:

@@ -43,7 +43,10 @@ def paired_with_labels(example: Tokens) -> Iterator[Row]:
 
 def single(example: Tokens) -> Iterator[Row]:
     prompt, answer = example.prompt, example.answers[0]
-    yield {"input_ids": prompt + answer, "labels": [_IGNORED] * len(prompt) + answer}
+    labels = [_IGNORED] * len(prompt) + answer
+    for start, end in example.earlier:
+        labels[start:end] = prompt[start:end]
+    yield {"input_ids": prompt + answer, "labels": labels}
 
 
 def labelled(example: Tokens) -> Iterator[Row]:

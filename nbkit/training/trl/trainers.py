@@ -13,11 +13,9 @@ from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
 from nbkit.config import Config, method_of, resolved
 from nbkit.data.tokenize.prepared import load_split, sequence_lengths
-from nbkit.errors import ConfigError
 from nbkit.model.adapters import trainable
 from nbkit.model.recomputation import set_recomputation
-from nbkit.training import collectives
-from nbkit.training.arguments import build_arguments, total_steps
+from nbkit.training.arguments import build_arguments, least_batch, total_steps
 from nbkit.training.result import save_result
 from nbkit.training.session import Session
 from nbkit.training.trl import collator_rows
@@ -41,7 +39,8 @@ def _dpo_options(config: Config) -> dict[str, Any]:
     loss = "aot" if config.loss_type == "sigmoid" and config.label_smoothing else config.loss_type
     weights = [(loss, 1.0), ("sft", config.sft_weight)] if config.sft_weight else [(loss, 1.0)]
     losses = {"loss_type": [name for name, _ in weights], "loss_weights": [weight for _, weight in weights]}
-    return _preference_options(config) | losses | {"label_smoothing": config.label_smoothing}
+    own = {"label_smoothing": config.label_smoothing, "use_weighting": config.use_weighting}
+    return _preference_options(config) | losses | own
 
 
 def _cpo_options(config: Config) -> dict[str, Any]:
@@ -58,6 +57,10 @@ _TRAINERS = {
 }
 
 
+def arguments_class(config: Config) -> Any:
+    return _TRAINERS[str(method_of(config).trainer)].arguments
+
+
 def train(session: Session, model: Any) -> None:
     trainer = _build_trainer(session, model)
     session.begin(trainer.args.max_steps)
@@ -70,13 +73,11 @@ def train(session: Session, model: Any) -> None:
 
 def _build_trainer(session: Session, model: Any) -> Any:
     config, settings, folder = session.config, session.settings, session.folder
-    if settings.precision == "fp16" and collectives.device().type == "cpu":
-        raise ConfigError('The trl engine scales fp16 losses only on a GPU. On a CPU, set `precision="fp32"`.')
     per_device, accumulation = _batch_split(session)
     splits = [load_split(folder.data, name) for name in ("train", "eval")]
-    trainer_class, arguments_class, rows, own_options = _TRAINERS[str(method_of(config).trainer)]
+    trainer_class, kind, rows, own_options = _TRAINERS[str(method_of(config).trainer)]
     data, held_out = (split and collator_rows.trl_dataset(split, rows, per_device, config.seed) for split in splits)
-    known = {field.name for field in dataclasses.fields(arguments_class)}
+    known = {field.name for field in dataclasses.fields(kind)}
     options = {
         "per_device_train_batch_size": per_device,
         "per_device_eval_batch_size": per_device,
@@ -94,7 +95,7 @@ def _build_trainer(session: Session, model: Any) -> Any:
         "ddp_find_unused_parameters": False,
         **own_options(config),
     }
-    arguments = build_arguments(arguments_class, config, folder, total_steps(config, len(data)), **options)
+    arguments = build_arguments(kind, config, folder, total_steps(config, len(data)), **options)
     needs_copy = method_of(config).has_reference and not config.lora_r
     reference = {"ref_model": copy.deepcopy(model).requires_grad_(False)} if needs_copy else {}
     set_recomputation(model, settings.recompute)
@@ -121,12 +122,6 @@ def _build_trainer(session: Session, model: Any) -> Any:
 def _batch_split(session: Session) -> tuple[int, int]:
     """Examples in a micro-batch, and micro-batches in a rank's step."""
     config, ranks = session.config, session.settings.num_processes
-    unit = 2 * ranks if method_of(config).takes == "labels" else ranks  # KTO's KL term needs two examples at a time
-    if config.batch_size % unit:
-        raise ConfigError(
-            f"`batch_size` is {config.batch_size}, and the trl engine needs a multiple of {unit} here. "
-            f"Set it to {config.batch_size + unit - config.batch_size % unit}."
-        )
     share = config.batch_size // ranks
     if method_of(config).takes == "answers":
         room = session.settings.token_budget // int(sequence_lengths(session.folder.data).max())
@@ -134,7 +129,7 @@ def _batch_split(session: Session) -> tuple[int, int]:
     elif config.loss_type.startswith("aot"):  # it sorts the pairs of a micro-batch
         size = share
     else:  # padding makes larger batches of pairs slower
-        size = unit // ranks
+        size = least_batch(config)
     return size, share // size
 
 

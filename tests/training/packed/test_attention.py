@@ -1,5 +1,6 @@
 """What a T4's memory-efficient kernel needs, checked at the call into it, and which models may be packed at all."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -30,7 +31,7 @@ def lora_model(architecture="llama", dtype=torch.float32, **changes):
 
 
 def row_of(length):
-    return pack([Example.of([5] * length, [6] * length, [7] * length)], True, torch.device("cpu"))
+    return pack([Example.of([5] * length, [6] * length, [7] * length)], torch.device("cpu"), prompts=True)
 
 
 class KernelCalls(TorchFunctionMode):
@@ -126,8 +127,9 @@ def test_the_probe_accepts_8bit_weights_in_fp16_with_outliers(tmp_path):
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("fp32", torch.float32), ("bf16", torch.bfloat16)])
-def test_the_probe_finds_a_leak_however_small(precision, dtype):
+def test_the_probe_finds_a_leak_however_small(precision, dtype, monkeypatch):
     model = lora_model("lfm2", dtype, initializer_range=0.02)
+    monkeypatch.setattr("nbkit.training.packed.mixers.mixers", lambda _: [])  # as with a mixer of an unknown build
     assert "carry the chosen answer over" in why_not_packable(model, replace(SETTINGS, precision=precision), 100)
 
 
@@ -135,8 +137,17 @@ def test_the_probe_finds_a_leak_however_small(precision, dtype):
     ("architecture", "changes"),
     [("bloom", {}), ("falcon", {"alibi": True}), ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1})],
 )
-def test_the_probe_refuses_position_biases_and_sinks(architecture, changes):
-    assert why_not_packable(lora_model(architecture, **changes), SETTINGS, 100)
+def test_position_biases_and_sinks_take_plain_rows(architecture, changes):
+    model = lora_model(architecture, **changes)
+    assert re.search(
+        "cannot be replaced|attention sinks|not accept a packed row", why_not_packable(model, SETTINGS, 100)
+    )
+    assert why_not_packable(model, replace(SETTINGS, rows="plain"), 100) is None
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_5_text", "lfm2", "granitemoehybrid", "falcon_h1", "mamba"])
+def test_hybrids_share_rows(architecture):
+    assert why_not_packable(lora_model(architecture), SETTINGS, 100) is None
 
 
 def test_the_probe_finds_a_head_that_does_more_than_project():

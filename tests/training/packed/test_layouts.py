@@ -27,17 +27,17 @@ def pairs_of(lengths):
 
 def states(row, heads, key_heads):
     torch.manual_seed(0)
-    shapes = [(1, count, row.input_ids.numel(), 4) for count in (heads, key_heads, key_heads)]
+    shapes = [(1, count, row.inputs["input_ids"].numel(), 4) for count in (heads, key_heads, key_heads)]
     return [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
 
 
 def attend(row, *inputs):
-    return packed_attention(torch.nn.Module(), *inputs, None, packed_layout=row.layout)[0]
+    return packed_attention(torch.nn.Module(), *inputs, None, packed_layout=row.inputs["packed_layout"])[0]
 
 
 def prefix_mask(row):
     """From the row's depths alone: a position sees itself, and the last position before it at each smaller depth."""
-    depths, path = row.position_ids[0].tolist(), []
+    depths, path = row.inputs["position_ids"][0].tolist(), []
     mask = torch.zeros(len(depths), len(depths), dtype=torch.bool)
     for position, depth in enumerate(depths):
         path = [*path[:depth], position]
@@ -50,7 +50,7 @@ def prefix_mask(row):
 @given(st.lists(st.builds(Example.of, part, part, part), min_size=1, max_size=5), heads, st.integers(1, 20))
 def test_each_layout_gives_the_outputs_and_gradients_of_one_mask_over_the_row(layout, pairs, heads, block):
     with mock.patch.multiple("nbkit.training.packed.attention_layouts", _BLOCK=block, _SHORT=0), attending_by(layout):
-        row = pack(pairs, True, CPU)
+        row = pack(pairs, CPU, prompts=True)
         inputs = states(row, *heads)
         found = attend(row, *inputs)
     expected = scaled_dot_product_attention(*inputs, attn_mask=prefix_mask(row), enable_gqa=True).transpose(1, 2)
@@ -62,7 +62,7 @@ def test_each_layout_gives_the_outputs_and_gradients_of_one_mask_over_the_row(la
 @quick
 @given(st.lists(st.tuples(*[st.integers(1, 300)] * 3), min_size=1, max_size=4), heads)
 def test_the_layout_taken_keeps_no_more_and_makes_no_more_calls_than_the_one_planned_for(lengths, heads):
-    row = pack(pairs_of(lengths), True, CPU)
+    row = pack(pairs_of(lengths), CPU, prompts=True)
 
     def kept():
         """The values in queries, keys, values and outputs. Masks are kept once for all layers."""
@@ -80,7 +80,7 @@ def test_the_layout_taken_keeps_no_more_and_makes_no_more_calls_than_the_one_pla
     taken = kept()
     with attending_by("sequences"):
         assert 0 < taken <= kept()
-    assert len(row.layout.blocks.shapes) <= len(row.layout.sequences.shapes)
+    assert len(row.inputs["packed_layout"].blocks.shapes) <= len(row.inputs["packed_layout"].sequences.shapes)
 
 
 @pytest.mark.parametrize(
@@ -93,15 +93,17 @@ def test_the_layout_taken_keeps_no_more_and_makes_no_more_calls_than_the_one_pla
     ],
 )
 def test_blocks_are_for_short_pairs(lengths, heads, by_blocks):
-    assert bool(pack(pairs_of(lengths), True, CPU).layout.cheaper_blocks(*heads)) == by_blocks
+    assert bool(pack(pairs_of(lengths), CPU, prompts=True).inputs["packed_layout"].cheaper_blocks(*heads)) == by_blocks
 
 
 def test_a_long_pair_does_not_even_list_its_blocks():
-    assert pack(pairs_of([(20_000, 5_000, 5_000)]), True, CPU).layout.blocks is None
+    assert pack(pairs_of([(20_000, 5_000, 5_000)]), CPU, prompts=True).inputs["packed_layout"].blocks is None
 
 
 def test_blocks_that_are_not_taken_leave_nothing_quadratic_on_the_device():
-    row = pack(pairs_of([(2000, 1000, 1000)]), True, CPU)
+    row = pack(pairs_of([(2000, 1000, 1000)]), CPU, prompts=True)
     attend(row, *states(row, 2, 2))
-    sizes = [value.numel() for value in vars(row.layout.blocks).values() if isinstance(value, torch.Tensor)]
-    assert max(sizes) < 1.1 * row.input_ids.numel()
+    sizes = [
+        value.numel() for value in vars(row.inputs["packed_layout"].blocks).values() if isinstance(value, torch.Tensor)
+    ]
+    assert max(sizes) < 1.1 * row.inputs["input_ids"].numel()

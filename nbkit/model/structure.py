@@ -1,0 +1,34 @@
+"""Finding a model's parts by how they are built, since every family names them differently."""
+
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from nbkit.errors import ConfigError
+
+
+def text_decoder(model: Any) -> nn.Module:
+    """The stack of layers without the head. In a vision-language model, that of the text."""
+    return model.get_decoder()
+
+
+def decoder_layers(model: Any) -> nn.ModuleList:
+    lists = [module for module in text_decoder(model).modules() if isinstance(module, nn.ModuleList)]
+    if not lists:
+        raise ConfigError(f"A {model.config.model_type} model has no stack of decoder layers. Choose another model.")
+    return max(lists, key=lambda layers: sum(1 for _ in layers.parameters()))
+
+
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear | Conv1D)
+
+
+def mixers(model: Any) -> list[nn.Module]:
+    """What mixes positions in a hybrid, beside attention. Recurrent layers, too, begin with a convolution."""
+    modules = text_decoder(model).modules()
+    return [module for module in modules if any(isinstance(child, nn.Conv1d) for child in module.children())]
+
+
+def name_of(model: nn.Module, part: nn.Module) -> str:
+    return next(name for name, module in model.named_modules() if module is part)

@@ -1,0 +1,44 @@
+"""fp16 for a model whose numbers outgrow it: matrix products stay in fp16, and all between them is in fp32.
+
+Such a model adds to its residual stream until that passes 65,504. The weights keep their size and the tensor cores
+their work, so this costs far less than fp32 throughout.
+"""
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nbkit.model.structure import decoder_layers, is_linear, text_decoder
+
+
+def widen(model: Any) -> ExitStack:
+    """For use under autocast. Closing the result undoes it."""
+    undo = ExitStack()
+    for name, module in text_decoder(model).named_modules():
+        if isinstance(module, nn.Embedding):
+            undo.enter_context(module.register_forward_hook(lambda _, __, output: output.float()))
+        elif isinstance(module, nn.LayerNorm):  # a CPU refuses 16-bit weights beside an fp32 input
+            module.float()
+        elif is_linear(module) and ".lora_" not in name:
+            module.forward = functools.partial(_product, module.forward, module.bias is None)
+            undo.callback(delattr, module, "forward")
+    return undo
+
+
+def _product(forward: Callable[[Tensor], Tensor], scalable: bool, inputs: Tensor) -> Tensor:
+    """Each row is scaled into range by a power of two, which rounds nothing. A bias would be scaled with it."""
+    if not scalable:
+        return forward(inputs).float()
+    largest = torch.linalg.vector_norm(inputs.detach(), torch.inf, dim=-1, keepdim=True).float()
+    scale = largest.clamp(min=1).log2().ceil().exp2()
+    return forward(inputs / scale) * scale
+
+
+def may_overflow(model: Any) -> bool:
+    """A guess without the weights. Layers that rescale what they add, and were trained in bf16, are the usual case."""
+    norms = [child for child in decoder_layers(model)[0].children() if "norm" in type(child).__name__.lower()]
+    return len(norms) >= 4 and model.config.dtype == torch.bfloat16
