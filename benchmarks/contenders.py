@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
-from trl import DPOConfig, DPOTrainer
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
 import nbkit
@@ -29,7 +29,9 @@ from nbkit.system.files import cache_dir
 from nbkit.training import collectives, worker
 from nbkit.training.batches import step_indices
 from nbkit.training.reporter import Reporter
-from nbkit.training.trl.collator_rows import trl_dataset
+from nbkit.training.trl.collator_rows import paired_with_labels, single, trl_dataset
+
+TRAINERS = {"dpo": (DPOTrainer, DPOConfig), "orpo": (ORPOTrainer, ORPOConfig), "sft": (SFTTrainer, SFTConfig)}
 
 
 @dataclass
@@ -76,18 +78,19 @@ class Stopwatch(TrainerCallback):
         self.seconds = time.monotonic() - self.started
 
 
-def run_trl(folder, per_device, checkpointing=False, by_length=False, precompute=False, reweigh=True):
-    """Stock TRL on nbkit's token ids.
+def run_trl(folder, per_device, checkpointing=False, by_length=False, reweigh=True, **options):
+    """Stock TRL on nbkit's token ids, with `options` for its config.
 
-    `by_length` sorts each step's pairs, which evens the ranks out and saves padding. With `precompute`, the reference
-    pass is done before the clock starts. `reweigh` reports ORPO's loss with nbkit's average, and changes no training.
+    `by_length` sorts each step's pairs, which evens the ranks out and saves padding. `reweigh` reports ORPO's loss with
+    nbkit's average, and changes no training.
     """
     config, precision = folder.config(), Settings.load(folder.settings_file).precision
     device = collectives.device()
     base = AutoModelForCausalLM.from_pretrained(config.model, dtype=DTYPES[precision], device_map={"": device})
-    trainer_class, arguments_class = {"dpo": (DPOTrainer, DPOConfig), "orpo": (ORPOTrainer, ORPOConfig)}[config.method]
+    trainer_class, arguments_class = TRAINERS[config.method]
     tokens = load_split(folder.data, "train")
     order = step_order(config, tokens, by_length)
+    tokens = tokens.select(order, keep_in_memory=True)
     with tempfile.TemporaryDirectory() as scratch:
         arguments = arguments_class(
             scratch,
@@ -96,7 +99,6 @@ def run_trl(folder, per_device, checkpointing=False, by_length=False, precompute
             gradient_checkpointing=checkpointing,
             learning_rate=resolved(config).learning_rate,
             num_train_epochs=1,
-            max_length=2**31,
             fp16=precision == "fp16",
             bf16=precision == "bf16",
             use_cpu=device.type == "cpu",
@@ -107,18 +109,20 @@ def run_trl(folder, per_device, checkpointing=False, by_length=False, precompute
             remove_unused_columns=False,
             ddp_find_unused_parameters=False,
             train_sampling_strategy="sequential",
-            **{"precompute_ref_log_probs": True} if precompute else {},
+            **{"max_length": 2**31} | options,
         )
         stopwatch = Stopwatch()
         trainer = trainer_class(
             model=make_trainable(base, config, None),
             args=arguments,
-            train_dataset=messages(config, order, scratch),
+            train_dataset=trl_dataset(tokens, single, 1, 0)
+            if config.method == "sft"
+            else messages(config, order, scratch),
             processing_class=AutoTokenizer.from_pretrained(config.model),
             callbacks=[stopwatch],
         )
         if config.method == "orpo":  # TRL's own tokens would end in a second EOS, and the losses could not agree
-            trainer.train_dataset = trl_dataset(tokens.select(order, keep_in_memory=True), "orpo", 1, 0)
+            trainer.train_dataset = trl_dataset(tokens, paired_with_labels, 1, 0)
         trainer.remove_callback(PrinterCallback)
         likelihoods = record_likelihoods(trainer) if reweigh and config.method == "orpo" else {}
         trainer.train()

@@ -54,10 +54,10 @@ def build(home, layers, vocabulary, hidden):
 def streamed(home):
     """What the export's worker does."""
     from nbkit.export import lora_updates, merging
-    from nbkit.model.weight_files import WeightFiles
+    from nbkit.export.base_files import BaseFiles
 
     idle, started = peak(), time.monotonic()
-    weights, out = WeightFiles(home / "base"), Path(tempfile.mkdtemp(dir=home))
+    weights, out = BaseFiles(home / "base"), Path(tempfile.mkdtemp(dir=home))
     planned = lora_updates.plan_updates(home / "adapter", merging._skeleton(home / "base", False), weights)
     merging.write(weights, planned, out, None)
     return {"idle": idle, "peak": peak(), "seconds": time.monotonic() - started}

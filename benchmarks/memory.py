@@ -1,6 +1,6 @@
 """Planned beside measured peak tensor memory, on CPU ranks.
 
-    python benchmarks/memory.py [plan] [others] [sharded] [doubling] [trl]
+    python benchmarks/memory.py [plan] [others] [recent] [sharded] [doubling] [trl]
 
 Each setting is a whole run of two steps through the real preparation and worker, on a random model. The measurement is
 the highest total of torch's CPU allocator, as its profiler reports it, from loading to saving. The planner does not use
@@ -33,6 +33,7 @@ SHAPE = {
     "vocab_size": 16_000, "hidden_size": 256, "intermediate_size": 896, "num_hidden_layers": 4,
     "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 8192, "initializer_range": 0.02,
 }  # fmt: skip
+LINEAR_HEADS = ("linear_key_head_dim", "linear_value_head_dim")
 MODELS = {
     "llama": ("llama", {}),
     "wide llama": ("llama", {"hidden_size": 1024, "intermediate_size": 3584, "num_attention_heads": 16}),
@@ -41,6 +42,24 @@ MODELS = {
     "phi3": ("phi3", {}),
     "mixtral": ("mixtral", {"num_local_experts": 4}),
     "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"] * 2}),
+    "qwen3.5": (
+        "qwen3_5_text",
+        {
+            "head_dim": 64,
+            "layer_types": [*["linear_attention"] * 3, "full_attention"],
+            **dict.fromkeys(LINEAR_HEADS, 64),
+        },
+    ),
+    "gemma3": (
+        "gemma3_text",
+        {"head_dim": 64, "sliding_window": 512, "layer_types": [*["sliding_attention"] * 3, "full_attention"]},
+    ),
+    "gpt-oss": ("gpt_oss", {"head_dim": 64, "intermediate_size": 256, "num_local_experts": 16, "sliding_window": 128}),
+    "qwen3-moe": (
+        "qwen3_moe",
+        {"head_dim": 64, "num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 128},
+    ),
+    "mistral": ("mistral", {"sliding_window": None}),
     "small vocabulary": (
         "llama",
         {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 224, "num_attention_heads": 2},
@@ -97,6 +116,18 @@ OTHERS = [
     setting("qwen3", 256, "sft", batch_size=2, precision="bf16"),
     setting("lfm2", 256, "dpo"),
 ]
+RECENT = [
+    setting("qwen3.5", 512, "orpo"),
+    setting("qwen3.5", 1024, "dpo", recompute="all", quantization="4bit"),
+    setting("gemma3", 128, "orpo", precision="fp16"),
+    setting("gemma3", 1024, "dpo", recompute="all", quantization="4bit"),
+    setting("gpt-oss", 512, "orpo", quantization="4bit"),
+    setting("gpt-oss", 1024, "dpo", recompute="all", quantization="4bit"),
+    setting("qwen3-moe", 512, "orpo", quantization="4bit"),
+    setting("qwen3-moe", 1024, "dpo", recompute="all", quantization="4bit"),
+    setting("mistral", 1024, "sft", recompute="all", quantization="4bit"),
+    setting("mistral", 512, "kto", batch_size=2),
+]
 SHARDED = [
     setting("wide llama", 256, "orpo", strategy="fsdp", recompute="all", batch_size=2, precision="bf16"),
     setting("wide llama", 256, "dpo", strategy="fsdp", recompute="all", batch_size=2, quantization="4bit"),
@@ -113,7 +144,8 @@ def save_model(root, name, precision):
     folder = root / f"{name}-{stored}"
     if not folder.exists():
         architecture, changes = MODELS[name]
-        tiny.model(architecture, **SHAPE | changes).to(stored).save_pretrained(folder)
+        build = tiny.overflowing if name == "gemma3" else tiny.model
+        build(architecture, **SHAPE | changes).to(stored).save_pretrained(folder)
         tiny.tokenizer().save_pretrained(folder)
     return folder
 
@@ -121,12 +153,19 @@ def save_model(root, name, precision):
 def train_each(folders):
     """In each rank."""
     from nbkit.checkup.preparing import prepare_in_ranks
+    from nbkit.training.reporter import Restart
     from nbkit.training.worker import train
+
+    def attempt(folder):
+        return measure(functools.partial(train, folder, prepare_in_ranks(folder), None), folder.config().model)
 
     results = []
     for folder in map(RunFolder, folders):
-        work = functools.partial(train, folder, prepare_in_ranks(folder), None)
-        results.append(measure(work, folder.config().model))
+        try:
+            results.append(attempt(folder))
+        except Restart as restart:  # as a supervisor would, for a model that overflows
+            restart.settings.save(folder.settings_file)
+            results.append(attempt(folder))
     return results
 
 
@@ -151,6 +190,7 @@ def compare(settings, root, ranks=1):
         chosen = plan.settings
         notable = [chosen.precision, chosen.quantization, chosen.strategy, chosen.engine]
         notable += [f"{name}={fields[name]}" for name in ("lora_r", "lora_dropout", "batch_size") if name in fields]
+        notable += ["wide"] * chosen.wide + ["plain rows"] * (chosen.rows == "plain")
         words = ", ".join(word for word in notable if word not in ("none", "ddp", "packed"))
         errors.append(plan.peak_bytes / measured.peak - 1)
         print(
@@ -224,6 +264,7 @@ def main():
     parts = {
         "plan": lambda root: compare(PLAN, root),
         "others": lambda root: compare(OTHERS, root),
+        "recent": lambda root: compare(RECENT, root),
         "sharded": lambda root: compare(SHARDED, root, ranks=2),
         "doubling": doubling,
         "trl": against_trl,

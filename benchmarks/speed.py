@@ -12,12 +12,13 @@ from pathlib import Path
 
 import nbkit
 from benchmarks.figures import rate, speed_up
-from benchmarks.sample import draw_sample, open_folders, parser_for
+from benchmarks.sample import draw_sample, open_folders, parser_for, save_hybrid
 from nbkit.jobs.spawning import count_cores
 
 OURS, CACHED = "nbkit", "nbkit, reference cached"
 BEST, PRECOMPUTED, TUTORIAL = "TRL, best", "TRL, best, reference precomputed", "TRL, as in tutorials"
-RIVALS = ["best", "tutorials"]
+PACKING = "TRL, packing"
+RIVALS = ["best", "cached", "tutorials"]
 
 
 def main():
@@ -26,10 +27,13 @@ def main():
     parser.add_argument("--threads", type=int, help="for each rank; by default the cores are shared out")
     parser.add_argument("--best", type=int, default=1, help="pairs a batch at TRL's best, as --search finds it")
     parser.add_argument("--against", nargs="*", choices=RIVALS, default=RIVALS, help="with none, nbkit runs alone")
+    parser.add_argument("--hybrid", action="store_true", help="a random hybrid with --model's tokenizer, in its place")
     parser.add_argument("--search", nargs="+", type=int, help="time only TRL, with each of these many pairs a batch")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["NBKIT_CACHE"] = scratch
+        if args.hybrid:
+            args.model = save_hybrid(args.model, Path(scratch) / "hybrid")
         data, needed = draw_sample(args, Path(scratch) / "sample.jsonl")
         for ranks in args.ranks:
             os.environ["OMP_NUM_THREADS"] = str(args.threads or max(count_cores() // ranks, 1))
@@ -37,7 +41,7 @@ def main():
             results = nbkit.launch(race, folders, args, num_processes=ranks)[0]
             for method, timings in results.items():
                 print(f"\n{method.upper()}, ranks: {ranks}, threads each: {os.environ['OMP_NUM_THREADS']}\n")
-                print(table(timings, args.pairs, needed), flush=True)
+                print(table(timings, args.pairs, needed[method == "sft"]), flush=True)
 
 
 def line_up(folder, args):
@@ -47,11 +51,13 @@ def line_up(folder, args):
     if args.search:
         return {f"TRL, {size} a batch": partial(best, size) for size in args.search}
     entries = {OURS: partial(run_nbkit, folder, cached=False)}
+    if "cached" in args.against and folder.config().method == "dpo":
+        entries[CACHED] = partial(run_nbkit, folder, cached=True)
+        entries[PRECOMPUTED] = partial(best, args.best, precompute_ref_log_probs=True)
     if "best" in args.against:
-        if folder.config().method == "dpo":
-            entries[CACHED] = partial(run_nbkit, folder, cached=True)
-            entries[PRECOMPUTED] = partial(best, args.best, precompute=True)
         entries[BEST] = partial(best, args.best)
+        if folder.config().method == "sft":
+            entries[PACKING] = partial(run_trl, folder, 1, packing=True, max_length=args.within)
     if "tutorials" in args.against:
         entries[TUTORIAL] = partial(run_trl, folder, 4, checkpointing=True)
     return entries
@@ -76,10 +82,12 @@ def race(folders, args):
 
 def table(timings, pairs, needed):
     seconds = {name: [timing["seconds"] for timing in rounds] for name, rounds in timings.items()}
-    lines = ["| | pairs/s | against TRL's best | against tutorials | peak | tokens computed / needed | losses |"]
-    lines.append("|---" * 7 + "|")
+    lines = [
+        "| | pairs/s | times TRL's best | times tutorials | times packing | peak | tokens computed / needed | losses |"
+    ]
+    lines.append("|---" * 8 + "|")
     for name, rounds in timings.items():
-        rivals = [seconds.get(other) if other != name else None for other in (BEST, TUTORIAL)]
+        rivals = [seconds.get(other) if other != name else None for other in (BEST, TUTORIAL, PACKING)]
         cells = [
             name,
             rate(pairs, seconds[name]),

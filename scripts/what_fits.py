@@ -15,7 +15,7 @@ from nbkit.formatting import GIB
 from nbkit.model.locating import ModelFiles
 from nbkit.planning import machines
 from nbkit.planning.choice import choose, largest
-from nbkit.planning.plan import Plan
+from nbkit.planning.footprint import Case
 from nbkit.planning.planner import Planner
 
 PAGE = Path(__file__).parents[1] / "docs" / "memory.md"
@@ -30,12 +30,24 @@ SIZES = (
     "num_attention_heads",
     "num_key_value_heads",
 )
-MODELS = {
-    "Qwen2.5 1.5B": ("qwen2", True, (151_936, 1536, 8960, 28, 12, 2)),
-    "Llama 3.2 3B": ("llama", True, (128_256, 3072, 8192, 28, 24, 8)),
-    "Llama 3.1 8B": ("llama", False, (128_256, 4096, 14_336, 32, 32, 8)),
-    "Qwen2.5 14B": ("qwen2", False, (152_064, 5120, 13_824, 48, 40, 8)),
-    "Qwen2.5 32B": ("qwen2", False, (152_064, 5120, 27_648, 64, 40, 8)),
+TIED = {"tie_word_embeddings": True}
+GEMMA = {**TIED, "head_dim": 256, "sliding_window": 1024, "dtype": "bfloat16"}
+GEMMA_VISION = {
+    "hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16,
+    "image_size": 896, "patch_size": 14, "vision_use_head": False,
+}  # fmt: skip
+MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
+    "Qwen2.5 1.5B": ("qwen2", (151_936, 1536, 8960, 28, 12, 2), TIED),
+    "Llama 3.2 3B": ("llama", (128_256, 3072, 8192, 28, 24, 8), TIED),
+    "Gemma 3 4B": ("gemma3_text", (262_208, 2560, 10_240, 34, 8, 4), GEMMA),
+    "Llama 3.1 8B": ("llama", (128_256, 4096, 14_336, 32, 32, 8), {}),
+    "Qwen3.5 9B": ("qwen3_5_text", (248_320, 4096, 12_288, 32, 16, 4), {}),
+    "Gemma 3 12B": ("gemma3_text", (262_208, 3840, 15_360, 48, 16, 8), GEMMA),
+    "Qwen2.5 14B": ("qwen2", (152_064, 5120, 13_824, 48, 40, 8), {}),
+    "gpt-oss-20b": ("gpt_oss", (201_088, 2880, 2880, 24, 64, 8), {"num_local_experts": 32}),
+    "Mistral Small 24B": ("mistral", (131_072, 5120, 32_768, 40, 32, 8), {"head_dim": 128, "sliding_window": None}),
+    "Qwen3-30B-A3B": ("qwen3_moe", (151_936, 2048, 6144, 48, 32, 4), {"head_dim": 128}),
+    "Qwen2.5 32B": ("qwen2", (152_064, 5120, 27_648, 64, 40, 8), {}),
 }
 MACHINES = {"colab-t4": "one T4", "kaggle-t4x2": "two T4s"}
 LENGTHS = (1024, 4096, 8192)
@@ -44,8 +56,11 @@ STEP = 256  # tokens, in the search for the longest
 
 
 def shape(name: str) -> Any:
-    architecture, tied, sizes = MODELS[name]
-    return AutoConfig.for_model(architecture, tie_word_embeddings=tied, **dict(zip(SIZES, sizes, strict=True)))
+    architecture, sizes, others = MODELS[name]
+    text = AutoConfig.for_model(architecture, **dict(zip(SIZES, sizes, strict=True)), **others)
+    if others is GEMMA:  # its vision tower is loaded too
+        return AutoConfig.for_model("gemma3", text_config=text, vision_config=GEMMA_VISION, dtype="bfloat16")
+    return text
 
 
 def pairs(length: int) -> np.ndarray:
@@ -53,14 +68,16 @@ def pairs(length: int) -> np.ndarray:
     return np.full((3, PAIRS), length // 2)
 
 
-def cell(plan: Plan) -> str:
-    if not plan.fits:
+def cell(case: Case) -> str:
+    settings = choose(case)
+    if not case.fits(settings):
         return "no"
-    settings = plan.settings
+    if case.model.warnings:
+        raise SystemExit(case.model.warnings[0])
     recomputed = "offload" if settings.offload else f"recompute {settings.recompute}/{settings.layers}"
-    words = [settings.precision if plan.quantization == "none" else plan.quantization]
-    words += [plan.strategy] * (plan.strategy != "ddp") + [recomputed] * bool(settings.recompute)
-    return f"{', '.join(words)}: {plan.peak_bytes / GIB:.1f}"
+    words = [settings.precision if settings.quantization == "none" else settings.quantization]
+    words += [settings.strategy] * (settings.strategy != "ddp") + [recomputed] * bool(settings.recompute)
+    return f"{', '.join(words)}: {case.footprint(settings).peak / GIB:.1f}"
 
 
 def table() -> str:
@@ -73,7 +90,7 @@ def table() -> str:
             planner = Planner(Config(model=name, data="pairs"), ModelFiles(name, Path(folder)), model_config)
             for hardware, label in MACHINES.items():
                 machine = machines.described(hardware)
-                cells = [cell(planner.plan(pairs(length), machine)) for length in LENGTHS]
+                cells = [cell(planner.case(pairs(length), machine)) for length in LENGTHS]
                 rows.append([name, label, *cells, longest(planner, machine)])
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
