@@ -78,7 +78,7 @@ def _lacks_login(name: str) -> bool:
     if name not in _LOGINS:
         return False
     variables, files, _ = _LOGINS[name]
-    # GenerationTask for the online mode does not make a key appear.
+    # Asking for the online mode does not make a key appear.
     if any(os.environ.get(variable, "") not in ("", "online", "cloud", "1") for variable in variables):
         return False
     return not any((Path.home() / file).is_file() for file in files) and not (name == "wandb" and _wandb_in_netrc())

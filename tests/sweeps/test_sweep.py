@@ -10,6 +10,7 @@ from nbkit.store.event_log import EventReader
 from nbkit.store.folder import RunFolder
 from nbkit.sweeps import queue as sweeps
 from nbkit.system.files import cache_dir
+from nbkit.ui.results.sweep_view import SweepView
 from tests.ranks import notes
 
 
@@ -21,8 +22,8 @@ def config(tiny_model, pairs_file, tmp_path, monkeypatch):
 
 
 def on_each_tick(monkeypatch, action):
-    refresh = sweeps.SweepView.refresh
-    monkeypatch.setattr(sweeps.SweepView, "refresh", lambda view: (refresh(view), action()))
+    refresh = SweepView.refresh
+    monkeypatch.setattr(SweepView, "refresh", lambda view: (refresh(view), action()))
 
 
 def times(run, kind):

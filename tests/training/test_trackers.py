@@ -3,7 +3,6 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-import transformers.integrations
 
 import nbkit
 from nbkit.training.trackers import tracking
@@ -20,7 +19,7 @@ def test_tensorboard_gets_every_step_and_evaluation(runs, name):
 
 @pytest.fixture
 def session(tmp_path, monkeypatch):
-    monkeypatch.setattr(transformers.integrations, "get_available_reporting_integrations", lambda: ["wandb"])
+    monkeypatch.setattr("nbkit.training.trackers.get_available_reporting_integrations", lambda: ["wandb"])
     monkeypatch.setenv("HOME", str(tmp_path))
     for name in [name for name in os.environ if name.startswith(("WANDB_", "NETRC"))]:
         monkeypatch.delenv(name)
