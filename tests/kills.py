@@ -9,12 +9,13 @@ import psutil
 
 import nbkit
 from nbkit.jobs.job import Job
+from nbkit.store import checkpoints
 from nbkit.store.event_log import EventReader
 from nbkit.store.events import Start
 from nbkit.store.folder import RunFolder
 from nbkit.system.links import entries_under
 from tests.kernel import alive, wait_for
-from tests.ranks import assert_same_weights
+from tests.ranks import assert_same_weights, notes
 
 FAULTS = ("killed rank", "killed supervisor", "killed kernel", "full disk", "second caller", "damaged file")
 MOMENTS = ("starting", "training", "saving")
@@ -55,6 +56,7 @@ class Ordeal:
         self.folder, self.generator = RunFolder(folder), generator
         self.config = config.replace(output_dir=folder)
         self.kernel, self.own_files, self.processes = None, [], []
+        self.saved_steps = []  # of the newest checkpoint, after each kill that left one to resume from
 
     def suffer(self, fault, moment):
         """Return the phase and step at which it struck, or None if the run finished first."""
@@ -85,6 +87,8 @@ class Ordeal:
         elif fault == "second caller":
             self._call_twice_more()
         else:
+            if (fault, moment) == ("damaged file", "starting"):  # perhaps the checkpoint that was to be resumed
+                self.saved_steps.clear()
             self._end(fault, job, processes)
         return struck
 
@@ -93,6 +97,8 @@ class Ordeal:
         if self.kernel:
             self.kernel.join()
         assert run.status == "finished"
+        for step in self.saved_steps:  # starting afresh would give the same weights
+            assert f"Resuming after step {step} " in notes(run)
         assert run.metrics["step"].tolist() == uninterrupted.metrics["step"].tolist()
         assert_same_weights(run, uninterrupted)
         ranks = self._job().progress.ranks.values()
@@ -111,6 +117,8 @@ class Ordeal:
         self.kernel.join()
         if fault == "damaged file" and job.poll() == "failed":
             self._damage_a_file()
+        elif job.poll() == "failed" and fault != "full disk" and (saved := checkpoints.saved(self.folder)):
+            self.saved_steps += [int(path.name[5:]) for path in saved if path.name[5:].isdigit()][-1:]
 
     def _fill_disk(self, job):
         filler = self.folder.path.with_name("filler")

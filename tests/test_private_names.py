@@ -2,6 +2,7 @@
 
 import importlib
 import operator
+import re
 from pathlib import Path
 
 import pytest
@@ -27,7 +28,7 @@ ON_MODELS = [
 
 
 def users_of(name):
-    return [path.name for path, text in SOURCES.items() if name in text]
+    return [path.name for path, text in SOURCES.items() if re.search(rf"\b{re.escape(name)}\b", text)]
 
 
 @pytest.mark.parametrize(("module", "names"), IN_MODULES.items())
@@ -52,7 +53,7 @@ def test_an_operation_says_whether_it_works_in_place():
         True,
         False,
     )
-    assert len(users_of("._schema")) == 1
+    assert len(users_of("_schema")) == 1
 
 
 def test_the_pinned_cache_can_be_emptied():

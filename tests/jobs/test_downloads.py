@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import nbkit
+from tests import faults
 from tests.ranks import notes
 
 COMMIT = "a" * 40
@@ -65,7 +66,12 @@ def hub(tiny_model, tmp_path, monkeypatch):
 
 def test_a_hung_download_is_tried_again_without_xet(hub, pairs_file, tmp_path, monkeypatch):
     monkeypatch.setenv("NBKIT_STALL_SECONDS", "4")
+    seen = tmp_path / "seen"  # only the second try gets as far as a rank
+    faults.inject(
+        monkeypatch, tmp_path / "site", f"open({str(seen)!r}, 'w').write(os.getenv('HF_HUB_DISABLE_XET', ''))"
+    )
     run = nbkit.train(model="owner/tiny", data=pairs_file, max_steps=1, output_dir=tmp_path / "run")
     assert "The download hung" in notes(run)
+    assert seen.read_text() == "1"
     assert run.status == "finished"
     assert not list((tmp_path / "hub").rglob("*.incomplete"))

@@ -107,6 +107,7 @@ def test_a_slow_step_is_no_stall_but_a_sleeping_rank_is(train, inject, monkeypat
     with pytest.raises(RunError, match=r"(?s)Rank 1 stalled while training.*in misbehave"):
         run.wait()
     assert len(run.metrics) == 2
+    assert len(run.pids) == 2
     assert not any(map(psutil.pid_exists, run.pids))
 
 

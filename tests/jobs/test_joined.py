@@ -113,6 +113,7 @@ def test_slurm_tasks_restart_after_running_out_of_memory_and_resume_after_a_kill
     assert "Rank 1 was killed (SIGKILL)" in outputs[0]
     run = nbkit.Run(tmp_path / "run")
     assert run.status == "failed"
+    assert len(run.pids) == 2
     assert not any(map(psutil.pid_exists, run.pids))
 
     assert two_tasks(*arguments)[0] == [0, 0]

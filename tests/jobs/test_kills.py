@@ -24,7 +24,8 @@ def test_a_killed_run_resumes_to_the_same_weights(setup, kills, tiny_model, pair
     uninterrupted = nbkit.train(config, output_dir=tmp_path / "uninterrupted")
     ordeal = Ordeal(config, tmp_path / "killed", random.Random(0))
     struck = [ordeal.suffer(fault, moment) for fault, moment in kills]
-    assert struck[0]
+    assert all(at for at, (fault, _) in zip(struck, kills, strict=True) if fault.startswith("killed"))
+    assert ordeal.saved_steps
     ordeal.finish_like(uninterrupted)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import nbkit
+from tests.ranks import notes
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "run-format-1"
 LOSSES = [0.693147, 0.625804, 0.532111, 0.429051]  # of the same run, never stopped
@@ -30,4 +31,5 @@ def test_it_opens(run, capsys):
 
 def test_it_resumes_as_it_would_have_gone_on(run):
     assert run.resume().status == "finished"
+    assert "Resuming after step 2 " in notes(run)
     assert run.metrics["loss"].tolist() == pytest.approx(LOSSES, abs=1e-4)

@@ -149,6 +149,7 @@ def test_trl_leaves_a_quantised_models_adapter_in_fp32(runs):
 
 def test_the_trl_engine_resumes_exactly(runs):
     assert runs["continued-trl-stopped"].status == "stopped"
+    assert "Resuming after step" in runs["continued-trl-resumed"].notes
     assert runs["continued-trl-resumed"].losses == pytest.approx(runs["continued-trl"].losses)
     assert_same_weights(runs["continued-trl-resumed"].run, runs["continued-trl"].run)
 
@@ -161,7 +162,9 @@ def test_both_engines_take_the_same_steps(name, runs):
 
 
 def test_only_the_text_decoder_of_a_vision_model_gets_an_adapter(runs):
-    assert all("language_model" in name for name in weights(runs["vision"].run))
+    names = list(weights(runs["vision"].run))
+    assert names
+    assert all("language_model" in name for name in names)
 
 
 def test_trainer_args_reach_the_packed_loop(runs):

@@ -51,7 +51,14 @@ def watching_fp16(folder):
         yield seen
 
 
+@contextlib.contextmanager
 def overflow_once(folder):
+    spoilt = []
+
+    def overflow(gradient):
+        spoilt.append(True)
+        return gradient * math.inf
+
     def action(number, output):
         if number == 3:
             spoil(output)
@@ -60,11 +67,12 @@ def overflow_once(folder):
         def hook(module, inputs, output):
             if type(module).__name__ == "LlamaMLP":
                 handle.remove()
-                output.register_hook(lambda gradient: gradient * math.inf)
+                output.register_hook(overflow)
 
         handle = torch.nn.modules.module.register_module_forward_hook(hook)
 
-    return faults.in_training_passes(action, rank=1)
+    with faults.in_training_passes(action, rank=1):
+        yield spoilt
 
 
 def short_of_memory(where, passes):
@@ -159,6 +167,7 @@ def test_fp16_with_4bit_weights_learns_and_keeps_the_ranks_equal(two):
 
 
 def test_a_step_that_overflows_on_one_rank_is_done_again(two):
+    assert two["overflow"].seen == [[], [True]]
     assert two["overflow"].losses == pytest.approx(two["fp16"].losses, rel=0.03)
     assert two["overflow"].run.metrics["grad_norm"].map(math.isfinite).all()
 
@@ -181,6 +190,7 @@ def test_a_pair_that_can_never_fit_saves_the_run_and_says_what_to_change(two):
 
 def test_a_resumed_run_repeats_dropout_optimiser_and_loss_scale(two):
     assert (two["interrupted"].status, two["resumed"].status) == ("stopped", "finished")
+    assert "Resuming after step" in two["resumed"].notes
     assert two["resumed"].run.metrics["step"].tolist() == list(range(1, 11))
     assert two["resumed"].run.metrics["elapsed"].is_monotonic_increasing
     assert_same_weights(two["resumed"].run, two["dropout"].run)
@@ -192,4 +202,6 @@ def test_a_run_resumes_on_another_number_of_ranks(one, two):
 
 
 def test_resumed_full_tuning_keeps_its_reference(two):
+    assert (two["full-stopped"].status, two["full-resumed"].status) == ("stopped", "finished")
+    assert "Resuming after step" in two["full-resumed"].notes
     assert two["full-resumed"].losses == pytest.approx(two["full"].losses, rel=1e-4)
