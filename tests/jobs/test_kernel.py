@@ -80,6 +80,7 @@ def test_it_then_launches_what_cells_defined(kernel):
     assert "hello <b>from</b> 1" in output
 
 
+@pytest.mark.full
 def test_an_ordinary_trl_cell_works_and_feeds_the_panel(kernel):
     output = kernel.run("""
         from datasets import load_dataset
@@ -128,6 +129,7 @@ def test_an_interrupt_leaves_no_process_behind(kernel, folder):
     assert not alive(started)
 
 
+@pytest.mark.full
 def test_training_stops_on_interrupt_and_outlives_the_kernel(kernel, folder):
     train = 'nbkit.train(model=MODEL, data=DATA, num_processes=2, max_steps=100000, output_dir="run"'
     cell = kernel.start(f"run = {train}); print(run.status)")

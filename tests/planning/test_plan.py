@@ -44,6 +44,7 @@ def test_misspelt_hardware_is_refused_at_once():
         nbkit.plan(model="not/looked-up", data="nowhere", hardware="kagle")
 
 
+@pytest.mark.full
 def test_planning_happens_in_a_helper_process(tiny_model, pairs_file):
     # Started first, so that the two helpers import side by side.
     preview = Preview(nbkit.Config(model=tiny_model, data=pairs_file, num_processes=2), "colab-t4")

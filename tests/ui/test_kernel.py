@@ -113,8 +113,12 @@ def test_with_nobody_there_progress_is_plain_and_the_summary_is_kept(kernel, pla
     assert [set(content["data"]) for kind, content in outputs if kind != "stream"] == [{"text/html", "text/plain"}]
 
 
-@pytest.mark.parametrize("named", [True, False], ids=["cells have ids", "cells have none"])
-def test_running_a_cell_again_and_again_leaves_nothing_behind(kernel, named):
+@pytest.mark.parametrize(
+    ("named", "repeats"),
+    [(True, 5), (False, 5), pytest.param(True, 45, marks=pytest.mark.full)],
+    ids=["cells have ids", "cells have none", "many times"],
+)
+def test_running_a_cell_again_and_again_leaves_nothing_behind(kernel, named, repeats):
     def leftovers(times):
         for _ in range(times):
             kernel.run("display(Form(config, start), Monitor()); watch()", cell="again" if named else None)
@@ -122,7 +126,7 @@ def test_running_a_cell_again_and_again_leaves_nothing_behind(kernel, named):
         hooks = kernel.ask("sum(map(len, get_ipython().events.callbacks.values()))")
         return kernel.widgets, threads, hooks
 
-    assert leftovers(5) == leftovers(45 if named else 5)
+    assert leftovers(5) == leftovers(repeats)
 
 
 def test_running_the_forms_cell_again_rejoins_its_run(kernel):
