@@ -27,7 +27,7 @@ def with_nbkit(folder):
     from nbkit.store.event_log import EventReader
     from nbkit.store.folder import RunFolder
 
-    return [next(event["time"] for event in EventReader(RunFolder(run)).read() if event["kind"] == "step") - started]
+    return [next(event.time for event in EventReader(RunFolder(run)).read() if event.kind == "step") - started]
 
 
 def with_trl(folder):
