@@ -6,7 +6,7 @@ import pytest
 
 from nbkit.store.curves import Series
 from nbkit.store.events import Step
-from nbkit.ui.draw.axes import ticks
+from nbkit.ui.draw.axes import Axes, ticks
 from nbkit.ui.draw.charts import charts
 from nbkit.ui.panel.run_reader import RunReader
 from tests.ui.reading import Page
@@ -51,6 +51,24 @@ def test_axes_have_round_ticks_that_cover_the_values(low, high, expected):
     levels = ticks(low, high)
     assert levels[0] <= low + 1e-9 and high - 1e-9 <= levels[-1]
     assert set(expected) <= {round(level, 9) for level in levels}
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "lowest", "highest"),
+    [
+        (0.69291, 0.693147, "0.6929", "0.69315"),
+        (-0.0021, 0, "−0.002", "0"),
+        (0, 4e-5, "0", "4e−5"),
+        (1.01e-4, 1.05e-4, "1.01e−4", "1.05e−4"),
+    ],
+)
+def test_an_axis_has_distinct_labels_in_one_notation_and_room_for_them(low, high, lowest, highest):
+    chart = ElementTree.fromstring(Axes(128, 10, low, high, is_share=False).svg("Loss", "", as_image=False))
+    labels = {text.text: float(text.get("x")) for text in chart.iterfind(".//{*}text[@text-anchor='end']")}
+    first, *_, last = labels
+    assert (first, last) == (lowest, highest)
+    assert len({"e" in label for label in labels if label != "0"}) == 1
+    assert all(end >= 7 * len(label) for label, end in labels.items())
 
 
 @pytest.mark.parametrize(

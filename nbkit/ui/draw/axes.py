@@ -8,6 +8,7 @@ from nbkit.formatting import percent
 from nbkit.ui.draw.style import FONT
 
 WIDTH, LEFT, RIGHT, TOP = 360, 44, 340, 8
+_DIGIT = 7  # the width of one, in the widest of the fonts
 GREY = "#8b8f97"
 _LARGEST = 1e30  # a diverged run's values are drawn no further out, where the axis's sums would overflow
 
@@ -28,9 +29,11 @@ class Axes:
         hugging = (low - margin, high + margin, inside) if len(inside) > 1 else (levels[0], levels[-1], levels)
         self.low, self.high, self._levels = (0.0, 1.0, [0, 0.5, 1]) if self.is_share else hugging
         self.bottom, self.last_step = self.height - 22, max(self.last_step, 4)
+        self._labels = [*map(percent, self._levels)] if self.is_share else _labels(self._levels)
+        self._left = max(LEFT, 6 + _DIGIT * max(map(len, self._labels)))
 
     def x(self, step: float) -> float:
-        return round(LEFT + (RIGHT - LEFT) * step / self.last_step, 1)
+        return round(self._left + (RIGHT - self._left) * step / self.last_step, 1)
 
     def y(self, value: float) -> float:
         share = (max(self.low, min(value, self.high)) - self.low) / (self.high - self.low)
@@ -38,13 +41,13 @@ class Axes:
 
     def svg(self, title: str, content: str, as_image: bool) -> str:
         """Notebooks that are not trusted lose inline SVG, but keep images."""
-        show = percent if self.is_share else axis_label
-        grid = "".join(f"M{LEFT} {self.y(level)}H{RIGHT}" for level in self._levels)
+        grid = "".join(f"M{self._left} {self.y(level)}H{RIGHT}" for level in self._levels)
         labels = [
-            f'<text x="{LEFT - 6}" y="{self.y(at) + 4:.1f}" text-anchor="end">{show(at)}</text>' for at in self._levels
+            f'<text x="{self._left - 6}" y="{self.y(at) + 4:.1f}" text-anchor="end">{label}</text>'
+            for at, label in zip(self._levels, self._labels, strict=True)
         ]
         labels += [
-            f'<text x="{self.x(step)}" y="{self.bottom + 16}">{axis_label(step) if step else "step 0"}</text>'
+            f'<text x="{self.x(step)}" y="{self.bottom + 16}">{_plain(step) if step else "step 0"}</text>'
             for step in ticks(0, self.last_step, most=min(6, int(self.last_step)))
             if step <= self.last_step
         ]
@@ -70,8 +73,17 @@ def ticks(low: float, high: float, most: int = 4) -> list[float]:
     return [index * gap for index in range(first, last + 1)]
 
 
-def axis_label(value: float) -> str:
-    if abs(value) >= 1e9 or 0 < abs(value) < 1e-3:
-        return f"{value:.1e}".replace(".0e", "e")
+def _labels(levels: list[float]) -> list[str]:
+    """All in one notation."""
+    show = _plain if 1e-3 <= max(map(abs, levels)) < 1e9 else _scientific
+    return [show(level).replace("-", "−") for level in levels]
+
+
+def _scientific(value: float) -> str:
+    digits, exponent = f"{value:.5e}".split("e")
+    return f"{float(digits):g}e{int(exponent)}" if value else "0"
+
+
+def _plain(value: float) -> str:
     unit, suffix = (1e6, "M") if abs(value) >= 1e6 else (1e3, "k") if abs(value) >= 1e4 else (1, "")
-    return f"{value / unit:g}{suffix}".replace("-", "−")
+    return f"{value / unit:g}{suffix}"
