@@ -10,9 +10,10 @@ import yaml
 MOST_CHARACTERS = 2**22  # of a file, and of what its aliases stand for
 _DEEPEST = 40
 _TAG = "tag:yaml.org,2002:"
-# YAML 1.1 reads 1e-8 as text, `no` as false, 11:30 as 690 and 010 as 8. These are the rules of 1.2, with underscores.
+# YAML 1.1 reads 1e-8 as text, 11:30 as 690 and 010 as 8. These are the rules of 1.2, with 1.1's underscores and its
+# words for true and false: as text, `no` would switch a trainer's argument on.
 _PLAIN_VALUES = {
-    "bool": r"true|True|TRUE|false|False|FALSE",
+    "bool": r"true|True|TRUE|false|False|FALSE|yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF",
     "int": r"[-+]?[0-9][0-9_]*|0x[0-9a-fA-F]+",
     "float": r"[-+]?([0-9][0-9_]*(\.[0-9_]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?|[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)",
     "null": r"~|null|Null|NULL|",

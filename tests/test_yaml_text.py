@@ -14,6 +14,10 @@ def test_numbers_are_read_as_people_mean_them(tmp_path):
     assert config.trainer_args == {"weight_decay": 0.01, "a": 1000, "b": 10, "c": 1000, "d": "1:30", "e": "2020-01-01"}
 
 
+def test_yes_and_no_are_switches(tmp_path):
+    assert load("trainer_args: {a: no, b: Yes, c: 'no'}", tmp_path).trainer_args == {"a": False, "b": True, "c": "no"}
+
+
 @pytest.mark.parametrize(("written", "asked"), [("11:30", "11h 30m"), ("1:30:15", "1h 30m 15s")])
 def test_a_clock_time_is_no_budget(written, asked, tmp_path):
     with pytest.raises(ConfigError, match=f'`time_budget` is {written}.*"{asked}"'):

@@ -60,7 +60,7 @@ def test_a_t4_gets_fp16_and_a_probe():
 
 
 @pytest.mark.parametrize(
-    "fields", [{"quantization": "8bit"}, {"method": "kto"}, {"trainer_args": {"optim": "adafactor"}}]
+    "fields", [{"quantization": "8bit"}, {"engine": "trl"}, {"trainer_args": {"optim": "adafactor"}}]
 )
 def test_what_cannot_shard_is_not_sharded(fields):
     found = planner(tiny.model_config(**LARGE), **fields).plan(lengths(64), two_cards(4))
