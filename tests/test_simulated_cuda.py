@@ -24,6 +24,8 @@ CASES = {
     "8bit": {"quantization": "8bit"},
     "offload": {"recompute": "offload"},
     "full": {"lora_r": 0},
+    "experts": {"model": "gpt_oss", "quantization": "4bit", "use_weighting": True},  # in plain rows, and balanced
+    "hybrid": {"model": "lfm2", "method": "kto"},
 }
 USED = ["fp16", "4bit"]  # the runs that are then evaluated and asked
 PROMPTS = [[{"role": "user", "content": text}] for text in ("tea?", "red sun or oak?")]
@@ -92,6 +94,8 @@ def runs(shared, tmp_path_factory):
     configs, around = {}, {}
 
     def add(name, wrapper, folder=None, **fields):
+        if "model" in fields:
+            fields["model"] = tiny.save_model(root / f"{name}-model", fields["model"])
         configs[name] = nbkit.Config(**shared | fields, output_dir=root / (folder or name))
         around[name] = wrapper
 

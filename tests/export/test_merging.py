@@ -96,6 +96,22 @@ def test_shards_in_and_out(tmp_path, monkeypatch):
     assert max(sum(tensor.nbytes for tensor in shard.values()) for shard in shards) <= 80_000
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": ["lm_head"]},
+        {"target_modules": ["embed_tokens"]},
+        {"modules_to_save": ["lm_head"]},
+        {"trainable_token_indices": [5, 9]},
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_tied_head_is_untied_if_the_adapter_changes_either_side(tmp_path, options):
+    base = tiny.save_model(tmp_path / "base", tie_word_embeddings=True)
+    assert_merges(base, adapt(base, tmp_path, **options))
+
+
 def test_pytorch_weights_with_tied_embeddings(tmp_path):
     model, base = tiny.model(tie_word_embeddings=True), tmp_path / "base"
     model.config.save_pretrained(base)
@@ -109,7 +125,6 @@ def test_pytorch_weights_with_tied_embeddings(tmp_path):
         (IA3Config(), "IA3, not LoRA"),
         (LoraConfig(init_lora_weights="pissa"), "pissa initialisation"),
         (LoraConfig(layer_replication=[(0, 2), (1, 2)]), "uses layer_replication"),
-        (LoraConfig(target_modules=["lm_head"]), "lm_head.weight, which the base ties"),
     ],
 )
 @pytest.mark.filterwarnings("ignore::UserWarning")

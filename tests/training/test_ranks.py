@@ -9,6 +9,7 @@ import torch
 
 from nbkit import Config, RunError
 from nbkit.data.tokenize.prepared import load_split
+from nbkit.settings import Settings
 from tests import faults, tiny
 from tests.ranks import assert_same_weights, train_all, weights
 
@@ -176,6 +177,8 @@ def test_a_step_that_overflows_on_one_rank_is_done_again(two):
 def test_running_out_of_memory_on_one_rank_changes_nothing(where, remedy, two):
     assert "Rank 1 ran out of memory" in two[where].notes
     assert remedy in two[where].notes
+    kept, planned = (Settings.load(two[name].run.folder / "settings.json") for name in (where, "sgd"))
+    assert kept.token_budget < planned.token_budget or kept.recompute > planned.recompute  # for when it is resumed
     assert_same_weights(two[where].run, two["sgd"].run)
 
 

@@ -41,7 +41,6 @@ def folders(tiny_model, tmp_path_factory):
         "untied": tiny_model,
         "tied": tiny.save_model(root / "tied", tie_word_embeddings=True, vocab_size=273),
         "experts": tiny.save_model(root / "experts", "mixtral", num_local_experts=4),
-        "leaky": tiny.save_model(root / "leaky", "lfm2"),
         "adapter": root / "adapter",
     }
 
@@ -98,7 +97,6 @@ def runs(strategy, folders, tmp_path_factory):
     configs = {(name, way): config(way, f"{name} {way}", **cases[name]) for way in ("ddp", strategy) for name in cases}
     for name in RESUMED:
         configs[name, "stopped"] = configs[name, "resumed"] = config(strategy, f"{name} resumed", **CASES[name])
-    configs["leaky"] = config(strategy, "leaky", model="leaky")
     if strategy == "fsdp":
         for way in ("ddp", "fsdp"):
             configs["8-bit Adam", way] = config(way, f"adam {way}", trainer_args={"optim": "adamw_8bit"})
@@ -157,7 +155,3 @@ def test_a_stopped_run_resumes_exactly(case, runs, strategy):
     assert "Resuming after step 1" in runs[case, "resumed"].notes
     assert runs[case, "resumed"].losses == runs[case, strategy].losses
     torch.testing.assert_close(weights(runs[case, "resumed"].run), weights(runs[case, strategy].run), rtol=0, atol=0)
-
-
-def test_a_model_that_cannot_be_packed_does_not_fall_back(runs):
-    assert "only the packed engine shards" in str(runs["leaky"].error)
