@@ -12,6 +12,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import nbkit
+from nbkit.data.example import Example
 from nbkit.system.files import read_json, write_json
 from tests import faults, tiny
 from tests.ranks import assert_same_weights, train_all
@@ -28,7 +29,7 @@ CASES = {
     "hybrid": {"model": "lfm2", "method": "kto"},
 }
 USED = ["fp16", "4bit"]  # the runs that are then evaluated and asked
-PROMPTS = [[{"role": "user", "content": text}] for text in ("tea?", "red sun or oak?")]
+PROMPTS = [Example([{"role": "user", "content": text}], (), ()) for text in ("tea?", "red sun or oak?")]
 
 
 def use_result(folder):

@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 
 import torch
 from peft import LoraConfig, PeftConfig
-from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.other import get_pattern_key
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
@@ -86,14 +85,13 @@ def _replacement(tensors: WeightFiles, key: str, shape: tuple[int, ...]) -> Upda
 
 def _add_token_rows(updates: dict[str, list[Update]], tensors: WeightFiles, config: Any, model: Any) -> None:
     """Complete the embedding's and the head's updates. Where the two are tied, PEFT saves what they share once."""
-    embedding, head = layers = token_layers(model)
+    layers = token_layers(model)
     sharing = [f"{layer}.weight" for layer in layers if _is_tied(model) and not _is_saved(layer, config)]
     if shared := next((updates[name] for name in sharing if name in updates), None):
         updates |= {name: list(shared) for name in sharing}
     listed = config.trainable_token_indices or {}
     for layer in layers:
-        follows = f"{layer}.weight" in sharing and not check_target_module_exists(config, head)
-        source = embedding if follows else layer
+        source = layers[0] if f"{layer}.weight" in sharing else layer
         if (key := f"base_model.model.{source}{_TOKEN_ROWS}") not in tensors.entries:
             continue
         rows = listed if isinstance(listed, list) else next(listed[name] for name in listed if is_named(source, name))

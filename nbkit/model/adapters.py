@@ -56,8 +56,10 @@ def lora_config(
     model: PreTrainedModel, config: Config, new_tokens: range = range(0), on_experts: bool = False
 ) -> LoraConfig:
     targets, whole = lora_targets(model, config), whole_layers(model, config)
-    # A layer that is trained anyway learns the new tokens with the rest.
     untouched = [name for name in token_layers(model) if not any(is_named(name, each) for each in targets + whole)]
+    by_row = bool(new_tokens) and len(untouched) == 2
+    if new_tokens and not by_row:  # PEFT cannot save single rows beside an adapter on the other layer
+        targets += [name.rpartition(".")[2] for name in untouched]
     return LoraConfig(
         task_type="CAUSAL_LM",
         r=config.lora_r,
@@ -65,7 +67,7 @@ def lora_config(
         lora_dropout=config.lora_dropout,
         target_modules=text_only(model, targets if on_experts else beside_experts(model, targets)),
         modules_to_save=whole or None,
-        trainable_token_indices=({name: list(new_tokens) for name in untouched} or None) if new_tokens else None,
+        trainable_token_indices={name: list(new_tokens) for name in untouched} if by_row else None,
         use_dora=config.use_dora,
         use_rslora=config.use_rslora,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),

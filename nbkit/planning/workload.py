@@ -52,9 +52,11 @@ class Workload:
 
     def plain(self, config: Config, model: Anatomy, ranks: int, budget: int) -> Load:
         """As many of the longest sequences as a micro-batch can have, and at least those of one example."""
-        alone = self.longest * (1 + int(self.lengths[2].any()))
+        sides = 1 + int(self.lengths[2].any())
+        alone = sides * self.longest
         tokens = max(alone, min(budget, alone * math.ceil(config.batch_size / ranks)))
-        scored = tokens * (1 if _scores_prompts(config) else float((self.lengths[1:].max(0) / self.sequences).max()))
+        each = self.tokens if method_of(config).scores_prompt else self.lengths[1:].sum(axis=0)
+        scored = tokens * float((each / self.sequences).max()) / sides
         return Load(1, tokens, tokens, scored, min(scored, model.head_rows), tokens * self.longest, tokens)
 
     def padded(self, config: Config, ranks: int, budget: int) -> Load:
@@ -72,7 +74,7 @@ class Workload:
         """These pairs together, scaled down to `most` tokens if they have more."""
         tokens = int(self.tokens[pairs].sum())
         scale = min(most / tokens, 1)
-        scored = scale * (tokens if _scores_prompts(config) else int(self.lengths[1:, pairs].sum()))
+        scored = scale * (tokens if method_of(config).scores_prompt else int(self.lengths[1:, pairs].sum()))
         slots = scale * int(self._slots[:, pairs].sum())
         scanned = scale * model.scan_chunk * int(np.ceil(self._slots[:, pairs] / model.scan_chunk).sum())
         queries = min(_QUERY_BLOCK, int(self.sequences[pairs].max()))
@@ -96,8 +98,3 @@ class Workload:
     @cached_property
     def _ascending(self) -> np.ndarray:
         return self.tokens[self._order]
-
-
-def _scores_prompts(config: Config) -> bool:
-    """SFT scores a prompt's earlier answers, which may be most of it."""
-    return method_of(config).scores_prompt or method_of(config).takes == "answers"

@@ -59,6 +59,7 @@ def outcomes(tmp_path_factory, tiny_model, pairs_file):
         "new": new | {"method": "dpo"},
         "new-tied": new_tied,
         "new-tied-head": new_tied | {"target_modules": ["q_proj", "lm_head"]},
+        "new-saved": new | {"modules_to_save": ["lm_head"]},
         "new-full": new | {"lora_r": 0},
         "new-continued": new | {"adapter": root / "new"},
         "grown": {"adapter": grown_adapter(tiny_model, root / "grown-adapter"), "data": marked},
@@ -74,7 +75,7 @@ def outcomes(tmp_path_factory, tiny_model, pairs_file):
     "name",
     [
         "head", "head-then-wpo", "tied-head", "tied-embedding", "tied-saved", "new", "new-tied", "new-tied-head",
-        "new-continued", "grown", "grown-saved",
+        "new-saved", "new-continued", "grown", "grown-saved",
     ],
 )  # fmt: skip
 def test_it_learns_and_its_export_is_the_adapted_model(name, outcomes, tmp_path, inline):

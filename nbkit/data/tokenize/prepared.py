@@ -36,8 +36,13 @@ def part_lengths(split: Any) -> np.ndarray:
 
 
 def all_lengths(data: Path) -> np.ndarray:
-    """`part_lengths` of the training and the held-out pairs together."""
-    return np.hstack([part_lengths(split) for name in ("train", "eval") if (split := load_split(data, name))])
+    """`part_lengths` of the training and the held-out pairs together. Scored earlier turns count as chosen."""
+    splits = [split for name in ("train", "eval") if (split := load_split(data, name))]
+    lengths = np.hstack([part_lengths(split) for split in splits])
+    if all("earlier" in split.column_names for split in splits):
+        turns = (spans for split in splits for spans in split.data["earlier"].to_pylist())
+        lengths += np.outer([-1, 1, 0], [sum(end - start for start, end in spans) for spans in turns])
+    return lengths
 
 
 def sequence_lengths(data: Path) -> np.ndarray:

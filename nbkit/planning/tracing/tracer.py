@@ -37,6 +37,7 @@ class Tracer:
         self._model, self._layers, self._lora, self._chunk = model, layers, lora, chunk
         self._vocabulary = model.get_output_embeddings().weight.shape[0]
         self._weight_sizes = {parameter.numel() for parameter in model.parameters()}
+        self._weight_shapes = {tuple(sorted(parameter.shape)) for parameter in model.parameters()}
         self._primes = [prime for prime in _PRIMES if all(size % prime for size in self._weight_sizes)]
 
     def trace(self, engine: str, precision: str, recompute: bool, on_gpu: bool) -> Trace:
@@ -63,10 +64,14 @@ class Tracer:
 
         def scale_of(tensor: Tensor) -> tuple[str, int]:
             size = tensor.numel()
-            if size in self._weight_sizes:
+            if size in self._weight_sizes and self._is_weight_like(tensor):
                 return "once", 1
+            if tensor.shape[-2:] == (sequence, sequence + 1):  # a sink is one more key
+                return "scores", 2 * sequence * (sequence + 1)
+            if size % sequence**2 == 0:
+                return "scores", 2 * sequence**2
             if size % sequence == 0:
-                return ("scores", 2 * sequence**2) if size % sequence**2 == 0 else ("slots", 2 * sequence)
+                return "slots", 2 * sequence
             if size % answer == 0:
                 return ("logit_rows", answer) if tensor.shape[-1] == self._vocabulary else ("scored", 2 * answer)
             if size % tokens and self._chunk > 1:
@@ -103,6 +108,10 @@ class Tracer:
 
         use_ungrouped_attention(text_decoder(self._model))
         return Recorder(list(self._layers), scale_of).record(forward)
+
+    def _is_weight_like(self, tensor: Tensor) -> bool:
+        """A mixer's chunks have round sizes, as weights do, but other shapes."""
+        return self._chunk == 1 or tensor.ndim <= 2 or tuple(sorted(tensor.shape)) in self._weight_shapes
 
     def _pair_lengths(self) -> Iterator[tuple[int, int, int]]:
         """An answer's length, a sequence's and the packed row's, where all three are among the primes."""
