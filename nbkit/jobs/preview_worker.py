@@ -32,7 +32,7 @@ def main() -> None:
             report = tokenize(config, files, model_config, Path(scratch))
             planner, lengths = planner_for(config, files, model_config, Path(scratch)), all_lengths(Path(scratch))
             found = planner.plan(lengths, _machine(config, hardware, gpus, host))
-            rehearse(config, found.settings, RunFolder(Path(scratch)))
+            rehearse(config, found.settings, RunFolder(Path(scratch)), found.device_name == "CPU")
         plan = found
     except NbkitError as raised:
         error = raised

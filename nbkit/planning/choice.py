@@ -64,7 +64,7 @@ def _placements(case: Case) -> Iterator[Settings]:
         settings = replace(settings, **case.inherited)
         try:
             if engine == "trl":
-                check_trl(config, settings, machine.is_cpu, case.model.adapts_head)
+                check_trl(config, settings, case.model.adapts_head)
             check_shardable(config, settings, case.files)
         except ConfigError:
             if place == 0:  # this is what was asked for; the others are the planner's own ideas

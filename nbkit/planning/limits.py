@@ -41,9 +41,7 @@ def why_not_packed(config: Config) -> str | None:
     return None
 
 
-def check_trl(config: Config, settings: Settings, is_cpu: bool, adapts_head: bool) -> None:
-    if settings.precision == "fp16" and is_cpu:
-        raise ConfigError('The trl engine scales fp16 losses only on a GPU. On a CPU, set `precision="fp32"`.')
+def check_trl(config: Config, settings: Settings, adapts_head: bool) -> None:
     if config.batch_size % (unit := least_batch(config) * settings.num_processes):
         raise ConfigError(
             f"`batch_size` is {config.batch_size}, and the trl engine needs a multiple of {unit} here. "

@@ -9,6 +9,7 @@ from transformers import TrainingArguments
 
 from nbkit.config import Config, method_of, resolved
 from nbkit.errors import ConfigError
+from nbkit.settings import Settings
 from nbkit.store.folder import RunFolder
 from nbkit.training import collectives
 
@@ -43,6 +44,11 @@ def total_steps(config: Config, examples: int) -> int:
 def least_batch(config: Config) -> int:
     """On the trl engine, where KTO's KL term needs two examples at a time."""
     return 2 if method_of(config).takes == "labels" else 1
+
+
+def check_loss_scaling(settings: Settings, is_cpu: bool) -> None:
+    if (settings.engine, settings.precision) == ("trl", "fp16") and is_cpu:
+        raise ConfigError('The trl engine scales fp16 losses only on a GPU. On a CPU, set `precision="fp32"`.')
 
 
 def in_steps(interval: float | None, steps: int) -> int:

@@ -5,7 +5,7 @@ import torch
 from nbkit.config import Config, check_managed_arguments
 from nbkit.settings import Settings
 from nbkit.store.folder import RunFolder
-from nbkit.training.arguments import build_arguments, packed_arguments
+from nbkit.training.arguments import build_arguments, check_loss_scaling, packed_arguments
 from nbkit.training.optimizers import build_optimizer, build_schedule
 from nbkit.training.trackers import installed_trackers
 
@@ -13,7 +13,8 @@ _STEPS = 1000
 _NEED_A_GPU = ("tf32", "bf16_full_eval", "fp16_full_eval", "ddp_backend")  # and this process is shown none
 
 
-def rehearse(config: Config, settings: Settings, folder: RunFolder) -> None:
+def rehearse(config: Config, settings: Settings, folder: RunFolder, is_cpu: bool) -> None:
+    check_loss_scaling(settings, is_cpu)
     if not config.trainer_args:
         return
     check_managed_arguments(config)

@@ -15,7 +15,7 @@ from nbkit.config import Config, method_of, resolved
 from nbkit.data.tokenize.prepared import load_split, sequence_lengths
 from nbkit.model.adapters import trainable
 from nbkit.model.recomputation import set_recomputation
-from nbkit.training.arguments import build_arguments, least_batch, total_steps
+from nbkit.training.arguments import build_arguments, check_loss_scaling, least_batch, total_steps
 from nbkit.training.result import save_result
 from nbkit.training.session import Session
 from nbkit.training.trl import collator_rows
@@ -73,6 +73,7 @@ def train(session: Session, model: Any) -> None:
 
 def _build_trainer(session: Session, model: Any) -> Any:
     config, settings, folder = session.config, session.settings, session.folder
+    check_loss_scaling(settings, collectives.device().type == "cpu")
     per_device, accumulation = _batch_split(session)
     splits = [load_split(folder.data, name) for name in ("train", "eval")]
     trainer_class, kind, rows, own_options = _TRAINERS[str(method_of(config).trainer)]

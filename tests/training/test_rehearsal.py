@@ -1,0 +1,24 @@
+import pytest
+
+from nbkit import Config, ConfigError
+from nbkit.settings import Settings
+from nbkit.store.folder import RunFolder
+from nbkit.training.rehearsal import rehearse
+
+
+@pytest.mark.parametrize(
+    ("engine", "arguments", "words"),
+    [
+        ("trl", {"weight_decoy": 0.1}, "Did you mean weight_decay"),
+        ("packed", {"optim": "adamw_nowhere"}, "was refused"),
+        ("packed", {"lr_scheduler_type": "reduce_lr_on_plateau"}, "follows a metric"),
+        ("packed", {"report_to": "diary"}, "`report_to` names 'diary'"),
+        ("trl", {"learning_rate": 0.1}, "Use `learning_rate`"),
+    ],
+)
+def test_a_plan_refuses_the_trainer_args_that_a_rank_would(engine, arguments, words, tmp_path):
+    settings = Settings(engine, "ddp", "none", "fp32", 1, 2048, layers=2, recompute=0, offload=False, probe=False)
+    config = Config(model="m", data="d", method="dpo", trainer_args={"logging_steps": 5, "dataset_num_proc": 2})
+    rehearse(config, settings, RunFolder(tmp_path), is_cpu=True)
+    with pytest.raises(ConfigError, match=words):
+        rehearse(config.replace(trainer_args=arguments), settings, RunFolder(tmp_path), is_cpu=True)
