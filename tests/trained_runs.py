@@ -45,7 +45,7 @@ def trained(tmp_path_factory, tiny_model, pairs_file):
         "4bit": {"quantization": "4bit"},
         "fsdp": {"strategy": "fsdp"},
         "full": {"lora_r": 0, "learning_rate": 1e-3},
-        "plain-rows": {"model": tiny.save_model(home / "bloom-model", "bloom")},
+        "plain-rows": {"model": tiny.save_model(home / "bloom-model", "bloom", tie_word_embeddings=False)},
     }
     base = nbkit.Config(
         model=tiny_model, data=pairs_file, method="dpo", max_steps=4, learning_rate=5e-3, eval_fraction=0.25

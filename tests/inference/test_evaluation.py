@@ -102,5 +102,5 @@ def test_what_cannot_be_evaluated_says_why(runs, copy_of):
     with pytest.raises(nbkit.RunError, match="have changed since"):
         run.evaluate()
     shutil.rmtree(run.adapter_dir)
-    with pytest.raises(nbkit.RunError, match="without saving a model"):
+    with pytest.raises(nbkit.RunError, match=r"adapter_config\.json is missing"):
         run.evaluate()
