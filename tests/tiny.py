@@ -71,19 +71,9 @@ def overflowing(architecture, **changes):
 
 
 def tokenizer():
-    """One token a byte, with a ChatML template."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
+    from nbkit.checkup.random_models import byte_tokenizer
 
-    special = ["<|pad|>", "<|im_start|>", "<|im_end|>"]
-    tokens = special + sorted(pre_tokenizers.ByteLevel.alphabet())
-    core = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
-    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = decoders.ByteLevel()
-    core.add_special_tokens(special)
-    return PreTrainedTokenizerFast(
-        tokenizer_object=core, pad_token=special[0], eos_token=special[2], chat_template=CHATML
-    )
+    return byte_tokenizer()
 
 
 def save_model(folder, architecture="llama", **changes):

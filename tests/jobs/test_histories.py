@@ -124,7 +124,9 @@ class History:
 
 @pytest.mark.full
 @pytest.mark.parametrize("seed", range(3))
-def test_a_history(seed, short, tiny_model, expected, tmp_path):
+def test_a_history(seed, short, tiny_model, expected, tmp_path, monkeypatch):
+    # Reference scores that other tests cached come from other micro-batches, and Adam magnifies that rounding.
+    monkeypatch.setenv("NBKIT_CACHE", str(tmp_path / "cache"))
     history = History(seed, tmp_path, short, tiny_model, expected)
     for _ in range(30):
         history.go_on()
