@@ -15,6 +15,7 @@ from nbkit.config import Config, method_of, resolved
 from nbkit.data.tokenize.prepared import load_split, sequence_lengths
 from nbkit.model.adapters import trainable
 from nbkit.model.recomputation import set_recomputation
+from nbkit.training import collectives
 from nbkit.training.arguments import build_arguments, check_loss_scaling, least_batch, total_steps
 from nbkit.training.result import save_result
 from nbkit.training.session import Session
