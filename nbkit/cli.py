@@ -12,6 +12,7 @@ from nbkit.flags import add_config_flags, config_from, given_fields
 from nbkit.jobs.opening import opened, reopened
 from nbkit.jobs.outside_launchers import placement
 from nbkit.store.folder import RunFolder
+from nbkit.store.integrity import LENGTH
 
 Command = Callable[[argparse.Namespace], int | None]
 
@@ -43,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
         return subparser
 
     add_config_flags(add(_train))
-    add_config_flags(add(_resume, "folder"), settings_with("free"))
+    add_config_flags(add(_resume, "folder"), [*settings_with("free"), *LENGTH])
     add(_watch, "folder")
     add(_stop, "folder")
     add_config_flags(add(_data, "data"), [name for name in settings_with("tokens", "pairs") if name != "data"])

@@ -1,5 +1,6 @@
 """Every setting of a run, in one flat model. The form, the command line and the reference page are made from it."""
 
+import dataclasses
 import difflib
 import json
 import os
@@ -14,12 +15,12 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 
 from nbkit.errors import ConfigError, field_error, fields_error
 from nbkit.formatting import parse_duration
-from nbkit.methods import METHODS, Method, applies, methods_using
+from nbkit.methods import FIRST_DEFAULTS, METHODS, Method, applies, methods_using
 from nbkit.redaction import HUB_TOKEN
 from nbkit.system.files import write_text
 from nbkit.yaml_text import read_yaml, write_yaml
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # in 1, each "auto" of learning and evaluation meant something else, and still does
 
 Auto = Literal["auto"]
 MethodName: Any = Literal[tuple(METHODS)]
@@ -36,6 +37,7 @@ Trait = Literal[
     "pairs",  # it decides which pairs are trained on and which are held out
     "costless",  # it has no bearing on the memory plan
     "path",  # it may name a local file or folder
+    "source",  # it is data, which may be in memory and is compared by content
 ]
 
 
@@ -50,6 +52,7 @@ class Config(pydantic.BaseModel):
     """The settings of a run. Only `model` and `data` are required."""
 
     model_config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
+    _version: int = pydantic.PrivateAttr(FORMAT_VERSION)
 
     model: str = _field(
         "Model", "A Hub id or a folder. An adapter's id or folder finds its base.", ..., "path", "tokens", min_length=1)
@@ -67,13 +70,17 @@ class Config(pydantic.BaseModel):
     pad_token: str | None = _field("Model", "The padding token, in place of the tokenizer's.", None, "tokens")
 
     data: Any = _field(
-        "Data", "A file, a folder, a Hub id, a Dataset, a DataFrame or a list of dicts.", ..., "path", "pairs")
+        "Data", "A file, a folder, a Hub id, a Dataset, a DataFrame or a list of dicts.", ..., "path", "pairs",
+        "source")
     split: str | None = _field("Data", "The split to train on, with an optional slice: train[:2000].", None, "pairs")
     columns: dict[str, Any] | None = _field(
         "Data", "Which column is which, if the layout is not recognised.", None, "pairs")
     system_prompt: str | None = _field("Data", "A system message for every row that has none.", None, "tokens")
+    eval_data: Any = _field(
+        "Data", "Pairs to evaluate on. By default, a validation split or file beside the data.", None, "path", "pairs",
+        "source")
     eval_fraction: Auto | Annotated[float, Field(ge=0, lt=1)] = _field(
-        "Data", "The share held out. auto is 5%, at most 200 pairs; 0 turns evaluation off.", "auto", "pairs")
+        "Data", "The share held out otherwise. auto is a fifth, less of a large set; 0 is none.", "auto", "pairs")
     max_samples: PositiveInt | None = _field("Data", "Use only the first so many pairs.", None, "pairs")
     max_length: Annotated[int, Field(ge=8)] | None = _field(
         "Data", "The most tokens in a prompt plus one answer. By default, the model's context.", None, "pairs",
@@ -84,7 +91,10 @@ class Config(pydantic.BaseModel):
     method: MethodName = _field(
         "Method", "ORPO needs no reference model; DPO stays close to the starting one.", "orpo", "tokens")
     beta: Auto | PositiveFloat = _field(
-        "Method", "The preference term's strength. auto is 0.1, or 2 for SimPO.", "auto", "costless", replaces="beta")
+        "Method", "The preference term's strength. auto is 1 for ORPO, 2 for SimPO, else 0.1.", "auto", "costless",
+        replaces="beta")
+    train_on_prompt: Auto | bool = _field(
+        "Method", "Whether ORPO's likelihood covers the prompt, as in TRL. auto is no, as in the paper.", "auto")
     loss_type: LossType = _field("Method", "The variant of DPO's loss, by TRL's name.", "sigmoid", replaces="loss_type")
     label_smoothing: float = _field(
         "Method", "The share of preferences assumed to be wrong.", 0.0, replaces="label_smoothing", ge=0, lt=0.5)
@@ -94,13 +104,18 @@ class Config(pydantic.BaseModel):
     simpo_gamma: float = _field("Method", "The reward margin that SimPO aims for.", 0.5, "costless", ge=0)
 
     learning_rate: Auto | PositiveFloat = _field(
-        "Training", "auto follows the method, and whether LoRA is on.", "auto", "costless", replaces="learning_rate")
+        "Training", "auto follows the method, the model's width and the run's length.", "auto", "costless",
+        replaces="learning_rate")
     epochs: PositiveFloat = _field("Training", "Passes over the data.", 1.0, "costless", replaces="num_train_epochs")
     max_steps: PositiveInt | None = _field(
         "Training", "Train this many optimiser steps, whatever epochs says.", None, "costless", replaces="max_steps")
     batch_size: PositiveInt = _field(
         "Training", "Pairs per optimiser step, over all GPUs together.", 8,
         replaces="per_device_train_batch_size gradient_accumulation_steps")
+    keep: Literal["last", "best"] = _field(
+        "Training", "The step that becomes the result: the last, or the best on the held-out pairs.", "last",
+        "costless", replaces="load_best_model_at_end metric_for_best_model")
+    patience: PositiveInt | None = _field("Training", "Stop after so many evaluations without gain.", None, "costless")
     seed: int = _field(
         "Training", "Fixes the split, the order and the adapter's first values.", 42, "pairs", "costless",
         replaces="seed", ge=0, lt=2**32)
@@ -158,27 +173,29 @@ class Config(pydantic.BaseModel):
             raise fields_error(problems)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, getattr(self.replace(**{name: value}), name))
+        super().__setattr__(name, value if name == "_version" else getattr(self.replace(**{name: value}), name))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Config):
             return NotImplemented
-        # Tables compare cell by cell, which has no single truth value.
-        same_data = self.data is other.data or (isinstance(self.data, str | list) and self.data == other.data) is True
-        return same_data and {**dict(self), "data": None} == {**dict(other), "data": None}
+        apart = dict.fromkeys(settings_with("source"))
+        same_data = all(_same_source(getattr(self, name), getattr(other, name)) for name in apart)
+        return same_data and self._version == other._version and dict(self) | apart == dict(other) | apart
 
     def replace(self, **changes: Any) -> "Config":
         """A validated copy with some fields changed."""
-        return Config(**{**dict(self), **changes})
+        changed = Config(**{**dict(self), **changes})
+        changed._version = self._version
+        return changed
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write every field as YAML, so that a later release's defaults do not change the run."""
-        if not isinstance(self.data, str):
+        for name in held_in_memory(self):
             raise ConfigError(
-                "`data` is held in memory, so this config cannot be saved. Write the data to a file and name that, "
+                f"`{name}` is held in memory, so this config cannot be saved. Write the data to a file and name that, "
                 "or save `run.config`, which names the run's own copy."
             )
-        text = write_yaml({"version": FORMAT_VERSION, **dict(self)})
+        text = write_yaml({"version": self._version, **dict(self)})
         try:
             Path(path).parent.mkdir(parents=True, exist_ok=True)
             write_text(Path(path), text)
@@ -196,24 +213,29 @@ class Config(pydantic.BaseModel):
         if not isinstance(fields, dict):
             raise ConfigError(f"{path} should hold one `field: value` a line, with at least `model` and `data`.")
         version = fields.pop("version", FORMAT_VERSION)
-        if version != FORMAT_VERSION:
+        if version not in (1, FORMAT_VERSION):
             raise ConfigError(f"{path} has format version {version}; this nbkit reads {FORMAT_VERSION}. Upgrade nbkit.")
-        return cls(**{str(name): value for name, value in fields.items()})
+        loaded = cls(**{str(name): value for name, value in fields.items()})
+        loaded._version = int(version)
+        return loaded
 
     @field_validator("*", mode="before")
     @classmethod
     def _plain_value(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
         if isinstance(value, os.PathLike):  # a Run is one too
             return os.fspath(value)
-        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+        if isinstance(value, bool) and not is_switch(str(info.field_name)):
             raise ValueError("cannot be true or false")
-        if isinstance(value, str | dict) and info.field_name != "data" and HUB_TOKEN.search(repr(value)):
+        is_source = info.field_name in settings_with("source")
+        if isinstance(value, str | dict) and not is_source and HUB_TOKEN.search(repr(value)):
             raise ValueError("holds a Hub token, which would be saved with the run. Set HF_TOKEN instead")
         return value
 
-    @field_validator("data")
+    @field_validator("data", "eval_data")
     @classmethod
-    def _has_data(cls, value: Any) -> Any:
+    def _has_data(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
+        if value is None and info.field_name != "data":
+            return None
         if not hasattr(value, "__iter__") or (isinstance(value, str) and not value.strip()):
             raise ValueError("should be a file, a folder, a Hub id, a Dataset, a DataFrame or a list of dicts")
         return value
@@ -229,6 +251,12 @@ class Config(pydantic.BaseModel):
         if value is not None:
             parse_duration(value)
         return value
+
+    @field_validator("trainer_args")
+    @classmethod
+    def _no_is_a_word(cls, value: dict[str, Any]) -> dict[str, Any]:
+        """YAML reads `eval_strategy: no` as false."""
+        return {key: "no" if part is False and key.endswith("_strategy") else part for key, part in value.items()}
 
     @field_validator("trainer_args", "columns", "chat_template_kwargs")
     @classmethod
@@ -256,6 +284,11 @@ class Config(pydantic.BaseModel):
         for name in ("modules_to_save", "use_dora", "use_rslora"):
             if getattr(self, name) and (self.adapter or not self.lora_r):
                 problems[name] = "shapes a new adapter, and this run makes none. Remove it."
+        if self.eval_data is not None and self.eval_fraction != "auto":
+            problems["eval_fraction"] = "holds pairs out of `data`, and `eval_data` takes their place. Remove one."
+        for name in ("keep", "patience"):
+            if self.eval_fraction == 0 and getattr(self, name) != default_of(name):
+                problems[name] = "goes by the held-out pairs, and `eval_fraction` is 0. Remove one."
         if self.engine == "trl" and self.strategy in ("fsdp", "zero3"):
             problems["strategy"] = 'shards only on the packed engine. Use `strategy="ddp"` or `engine="packed"`.'
         return problems
@@ -290,15 +323,31 @@ def takes_mapping(name: str) -> bool:
     return any(get_origin(option) is dict for option in (annotation, *get_args(annotation)))
 
 
+def is_switch(name: str) -> bool:
+    annotation = Config.model_fields[name].annotation
+    return bool in (annotation, *get_args(annotation))
+
+
+def held_in_memory(config: Config) -> list[str]:
+    """The settings whose data is a table, and not its name."""
+    return [name for name in settings_with("source") if not isinstance(getattr(config, name), str | None)]
+
+
+def has_first_defaults(config: Config) -> bool:
+    """Whether release 0.1 stored this config, whose "auto" then keeps the meaning that it had."""
+    return config._version == 1
+
+
 def method_of(config: Config) -> Method:
-    return METHODS[config.method]
+    method = METHODS[config.method]
+    return dataclasses.replace(method, **FIRST_DEFAULTS.get(config.method, {})) if config._version == 1 else method
 
 
 def resolved(config: Config) -> Config:
-    """With a value for each "auto" that follows from the config alone. The plan settles the others."""
+    """With each "auto" that follows from the config alone. The plan settles the others, and scales the rate."""
     method = method_of(config)
     values = {"learning_rate": method.lora_rate if config.lora_r else method.full_rate, "beta": method.beta}
-    values["lora_alpha"] = 2 * config.lora_r
+    values |= {"lora_alpha": 2 * config.lora_r, "train_on_prompt": method.scores_prompt}
     return config.model_copy(update={name: value for name, value in values.items() if getattr(config, name) == "auto"})
 
 
@@ -306,7 +355,12 @@ def as_config(config: Config | Mapping[str, Any] | str | os.PathLike[str] | None
     """A Config from whatever a caller gave: one, a dict or a YAML file, with keywords on top."""
     if isinstance(config, str | os.PathLike):
         config = Config.load(config)
-    return Config(**{**dict(config or {}), **fields})
+    return config.replace(**fields) if isinstance(config, Config) else Config(**{**(config or {}), **fields})
+
+
+def _same_source(one: Any, other: Any) -> bool:
+    """Tables compare cell by cell, which has no single truth value."""
+    return one is other or (isinstance(one, str | list) and one == other) is True
 
 
 def _field_problems(error: pydantic.ValidationError) -> dict[str, str]:

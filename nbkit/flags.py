@@ -4,7 +4,7 @@ import argparse
 import json
 from typing import Any
 
-from nbkit.config import Config, as_config, section_of, takes_mapping
+from nbkit.config import Config, as_config, is_switch, section_of, takes_mapping
 
 
 def add_config_flags(parser: argparse.ArgumentParser, names: list[str] | None = None) -> None:
@@ -16,7 +16,7 @@ def add_config_flags(parser: argparse.ArgumentParser, names: list[str] | None = 
         field, section = Config.model_fields[name], section_of(name)
         groups[section] = groups.get(section) or parser.add_argument_group(section)
         options: dict[str, Any] = {"default": argparse.SUPPRESS, "help": str(field.description).replace("%", "%%")}
-        if field.annotation is bool:
+        if is_switch(name):
             options["action"] = argparse.BooleanOptionalAction
         else:  # other values stay text for Config to convert, so that its errors are the only ones
             options |= {"type": _mapping, "metavar": "JSON"} if takes_mapping(name) else {"metavar": "X"}

@@ -1,7 +1,8 @@
 """The training methods, a row each. The rest of nbkit asks the row, and never the method's name."""
 
+import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 # pairs: a better and a worse answer. labels: answers that are good or bad, which pairs also give. answers: good ones.
 Takes = Literal["pairs", "labels", "answers"]
@@ -11,14 +12,14 @@ Takes = Literal["pairs", "labels", "answers"]
 class Method:
     title: str
     takes: Takes
-    # The default learning rates. LoRA needs ten times or more what papers give for tuning every weight.
+    # The learning rates of published recipes for 7B models, which `scaled_rate` starts from.
     lora_rate: float
     full_rate: float
     settings: tuple[str, ...] = ()  # its own, which are refused for a method that does not list them
     beta: float = 0.1
     has_reference: bool = False
     likelihood: float = 0.0  # the weight of the chosen answer's likelihood in the loss, before `sft_weight`
-    scores_prompt: bool = False  # whether that likelihood covers the prompt too
+    scores_prompt: bool = False  # whether that likelihood covers the prompt too, unless `train_on_prompt` says
     always_balances: bool = False  # whether experts are balanced even if `output_router_logits` is off, as in TRL
     loss: str | None = None  # its function in training/packed/losses.py
     trainer: str | None = None  # its entry in training/trl/trainers.py
@@ -28,17 +29,33 @@ _SMOOTHED = ("beta", "label_smoothing", "sft_weight")
 
 # fmt: off
 METHODS = {
-    "orpo": Method("ORPO", "pairs", 1e-4, 8e-6, ("beta",), likelihood=1.0, scores_prompt=True,
+    "orpo": Method("ORPO", "pairs", 5e-5, 5e-6, ("beta", "train_on_prompt"), beta=1.0, likelihood=1.0,
                    loss="orpo", trainer="ORPO"),
-    "dpo": Method("DPO", "pairs", 5e-5, 1e-6, (*_SMOOTHED, "loss_type", "use_weighting"), has_reference=True,
+    "dpo": Method("DPO", "pairs", 1e-5, 5e-7, (*_SMOOTHED, "loss_type", "use_weighting"), has_reference=True,
                   always_balances=True, loss="dpo", trainer="DPO"),
-    "simpo": Method("SimPO", "pairs", 5e-5, 1e-6, (*_SMOOTHED, "simpo_gamma"), beta=2.0,  # its rewards are per token
+    "simpo": Method("SimPO", "pairs", 1e-5, 5e-7, (*_SMOOTHED, "simpo_gamma"), beta=2.0,  # its rewards are per token
                     loss="simpo", trainer="CPO"),
-    "kto": Method("KTO", "labels", 5e-5, 1e-6, ("beta",), has_reference=True, always_balances=True,
+    "kto": Method("KTO", "labels", 1e-5, 5e-7, ("beta",), has_reference=True, always_balances=True,
                   loss="kto", trainer="KTO"),
     "sft": Method("SFT", "answers", 2e-4, 2e-5, likelihood=1.0, always_balances=True, loss="sft", trainer="SFT"),
 }
 # fmt: on
+
+# Where release 0.1 differed, for the configs and runs that it stored. It scaled no rate.
+FIRST_DEFAULTS: dict[str, dict[str, Any]] = {
+    "orpo": {"lora_rate": 1e-4, "full_rate": 8e-6, "beta": 0.1, "scores_prompt": True},
+    **{name: {"lora_rate": 5e-5, "full_rate": 1e-6} for name in ("dpo", "simpo", "kto")},
+}
+
+_RECIPE_WIDTH, _SHORT_RUN = 4096, 100
+_MOST_LORA_RATE, _MOST_FULL_RATE = 5e-4, 5e-5
+
+
+def scaled_rate(method: Method, lora: bool, width: int, steps: int) -> float:
+    """Adam moves each weight by about the rate, so a wide layer moves further. A short run gets up to twice as much."""
+    haste = min(max(math.sqrt(_SHORT_RUN / steps), 1), 2)
+    rate, most = (method.lora_rate, _MOST_LORA_RATE) if lora else (method.full_rate, _MOST_FULL_RATE)
+    return float(f"{min(rate * _RECIPE_WIDTH / width * haste, most):.2g}")
 
 
 def methods_using(setting: str) -> list[str]:

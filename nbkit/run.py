@@ -12,11 +12,12 @@ from nbkit.jobs import opening, starting
 from nbkit.jobs.job import Job, Status
 from nbkit.store.events import Row
 from nbkit.store.folder import RunFolder
-from nbkit.store.integrity import result_damage
+from nbkit.store.integrity import LENGTH, result_damage
 from nbkit.ui.follow import follow
 from nbkit.ui.results.answers_view import Generations
 from nbkit.ui.results.evaluation_view import Evaluation
 from nbkit.ui.status_line import wait_for
+from nbkit.verdicts.verdict import Verdict
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -59,7 +60,7 @@ class Run:
         """
         self._job.poll()
         progress = self._job.progress
-        steps = progress.total_steps if progress.outcome == "finished" else progress.step
+        steps = progress.total_steps if progress.outcome == "finished" and not progress.gave_up else progress.step
         if self._job.kind == "train" and len(progress.steps) < (steps or 0):
             opening.warn(f"{self._job.folder.events} is damaged: it has {len(progress.steps):,} of {steps:,} steps.")
         held_out = {row["step"]: row for row in progress.evaluations}
@@ -70,6 +71,18 @@ class Run:
         """A row for each scoring of the held-out pairs. Step 0 is before training."""
         self._job.poll()
         return _table(self._job.progress.evaluations, ["step", "eval_loss"])
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """Whether the result is "better" than the start on the held-out pairs, "worse", or that is "not shown"."""
+        self._job.poll()
+        return self._job.progress.verdict
+
+    @property
+    def best_step(self) -> int | None:
+        """The evaluated step with the most gain on the held-out pairs. With `keep="best"`, it is the result."""
+        self._job.poll()
+        return self._job.progress.best_step
 
     @property
     def adapter_dir(self) -> Path:
@@ -105,13 +118,15 @@ class Run:
     def resume(self, output_dir: str | os.PathLike[str] | None = None, *, wait: bool = True, **changes: Any) -> "Run":
         """Continue from the last checkpoint, in a copy of the folder if `output_dir` names another.
 
-        `changes` are settings that leave the result as it is, such as `num_processes` or `time_budget`.
+        `changes` are settings that leave the result as it is, such as `num_processes` or `time_budget`. A greater
+        `epochs` or `max_steps`, counted from the run's start, trains it longer, also once it has finished.
         """
         if self._job.kind != "train":
             raise RunError("A launched function cannot be resumed. Launch it again.")
         if output_dir is not None:
             changes["output_dir"] = output_dir
-        if self.status != "finished" or output_dir is not None or result_damage(self._job.folder, exact=True):
+        asks_more = changes.keys() & {"output_dir", *LENGTH}
+        if self.status != "finished" or asks_more or result_damage(self._job.folder, exact=True):
             with opening.reopened(self._job.folder, changes) as folder:
                 self._job = starting.relaunch(folder)
         return self.watch() if wait else self

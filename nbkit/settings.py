@@ -27,6 +27,7 @@ class Settings:
     small_experts: bool = False  # whether 4 bits reach stacked experts too
     on_experts: bool = True  # whether a new adapter's targets reach stacked experts of the same name, as PEFT has it
     vocabulary: int = 0  # the rows that the embeddings grow to, if they do
+    rate: float = 0.0  # what `learning_rate="auto"` was scaled to, if it was
 
     @property
     def arithmetic(self) -> str:

@@ -7,15 +7,18 @@ from transformers import AutoModelForCausalLM
 from nbkit.store.event_log import EventWriter
 from nbkit.store.events import End
 from nbkit.store.folder import RunFolder
+from nbkit.store.progress import Progress
 from tests.ranks import train_all
 
 IDS = torch.arange(3, 43).reshape(2, 20)
 
 
-def train(configs):
-    outcomes = train_all(configs, ranks=2)
+def train(configs, around=None):
+    outcomes = train_all(configs, 2, around)
     for outcome in outcomes.values():  # the supervisor's last word, which `train_all` has none to say
-        EventWriter(RunFolder(outcome.run), "supervisor", 99).write(End(status=outcome.status or "failed"))
+        progress = Progress(folder := RunFolder(outcome.run))
+        progress.update()
+        EventWriter(folder, "supervisor", progress.last_attempt).write(End(status=outcome.status or "failed"))
     return outcomes
 
 

@@ -18,8 +18,8 @@ FILES = sorted(PACKAGE.rglob("*.py"))
 # Each may import those before it.
 ORDER = [
     "version", "samples", "redaction", "errors", "formatting", "yaml_text", "system", "hub", "methods", "config",
-    "settings", "flags", "model", "data", "store", "training", "planning", "jobs", "inference", "export", "sweeps",
-    "ui", "run", "checkup", "api", "demo", "kaggle", "__init__", "cli", "__main__",
+    "settings", "flags", "model", "data", "verdicts", "store", "training", "planning", "jobs", "inference", "export",
+    "sweeps", "ui", "run", "checkup", "api", "demo", "kaggle", "__init__", "cli", "__main__",
 ]  # fmt: skip
 # What only a worker imports. Everything else must load without torch.
 IN_WORKERS = (
@@ -27,7 +27,8 @@ IN_WORKERS = (
     "model.ungrouped_attention", "data.tokenize.", "planning.tracing", "planning.planner", "planning.limits",
     "planning.choice", "planning.fixes", "planning.reasons", "jobs.preparation", "jobs.preview_worker", "jobs.joined",
     "inference.before_after", "inference.evaluation_worker", "inference.generation_worker", "export.merging",
-    "export.lora_updates", "checkup.", "__main__",
+    "export.lora_updates", "export.base_files", "model.experts", "model.structure", "model.targets", "model.wide",
+    "model.vocabulary", "checkup.", "__main__",
 )  # fmt: skip
 
 

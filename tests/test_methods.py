@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 import nbkit
+from nbkit.config import Config, as_config, resolved
+from nbkit.methods import METHODS, scaled_rate
 
 ROOT = Path(nbkit.__file__).parents[1]
 TRAIN = """
@@ -34,3 +36,19 @@ def test_the_documented_method_and_setting_train(tiny_model, pairs_file, tmp_pat
     output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
     assert "SLiC · " in output
     assert 1 < float(output.rpartition("first loss")[2]) < 3  # the margin, less a little that chance gives
+
+
+@pytest.mark.parametrize(
+    ("method", "width", "steps", "rate"),
+    [("dpo", 4096, 500, 1e-5), ("dpo", 4096, 10, 2e-5), ("dpo", 8192, 100, 5e-6), ("orpo", 576, 20, 5e-4)],
+)
+def test_the_rate_follows_width_and_length(method, width, steps, rate):
+    assert scaled_rate(METHODS[method], True, width, steps) == rate
+
+
+def test_a_config_of_the_first_release_keeps_what_auto_meant(tmp_path):
+    (tmp_path / "old.yaml").write_text("{version: 1, model: m, data: d, learning_rate: auto, beta: auto}")
+    as_config(tmp_path / "old.yaml", seed=1).save(tmp_path / "again.yaml")
+    old, new = resolved(Config.load(tmp_path / "again.yaml")), resolved(Config(model="m", data="d"))
+    assert (old.learning_rate, old.beta, old.train_on_prompt) == (1e-4, 0.1, True)
+    assert (new.beta, new.train_on_prompt) == (1.0, False)

@@ -50,6 +50,7 @@ class DataReport:
     unit: Literal["tokens", "characters"]
     train_count: int
     eval_count: int
+    eval_source: str = ""  # where the held-out pairs come from, if not out of the source
     paired: bool = True  # false if a row has one answer only
     dropped: list[Drop] = field(default_factory=list)
     max_length: int | None = None  # the limit in force: the setting, or the model's context
@@ -67,7 +68,7 @@ class DataReport:
 
     @property
     def kept_count(self) -> int:
-        return self.train_count + self.eval_count
+        return self.train_count + (0 if self.eval_source else self.eval_count)
 
     @property
     def dropped_count(self) -> int:
@@ -87,6 +88,7 @@ class DataReport:
         """A few lines for the start of a run. The warnings are not among them."""
         noun = "pair" if self.paired else "example"
         use = f": {self.train_count:,} to train on, {self.eval_count:,} held out" if self.unit == "tokens" else ""
+        use += f" from {self.eval_source}" if self.eval_source else ""
         lengths = ", ".join(f"{name} {length:,}" for name, length in self.percentiles.items())
         lines = [
             f"{counted(self.kept_count, noun)} from {self.source} ({self.layout}){use}.",

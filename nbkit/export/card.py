@@ -12,15 +12,15 @@ import yaml
 from nbkit.config import Config
 from nbkit.data.report import DataReport
 from nbkit.formatting import counted, number, percent, printable
-from nbkit.inference.evaluation import saved_evaluation
-from nbkit.inference.verdict import measure_rows, verdict
 from nbkit.jobs.job import Job
 from nbkit.methods import METHODS
 from nbkit.model.locating import ModelFiles
 from nbkit.redaction import redact
 from nbkit.store.effective_settings import effective_settings
 from nbkit.store.folder import RunFolder
+from nbkit.store.saved_scores import saved_evaluation
 from nbkit.system.files import is_path
+from nbkit.verdicts.verdict import judge, measure_rows
 from nbkit.version import VERSION
 
 _SAID_ELSEWHERE = ("model", "adapter", "data", "method", "chat_template", "trainer_args")
@@ -109,16 +109,24 @@ def _results(folder: RunFolder) -> list[str]:
         parts = [f"Training finished after {counted(progress.step, 'step')}."]
     else:
         parts = [f"Training ended early, within the first {progress.step:,} of {progress.total_steps or 0:,} steps."]
-    scored = {row["step"]: row for row in progress.evaluations}
-    if finished and progress.step in scored:
-        before, after = scored.get(0, {}), scored[progress.step]
+    step = progress.kept.step if progress.kept else progress.step
+    if progress.kept:
+        parts[0] += (
+            f" These are the weights of step {step:,}, the best on the held-out data, which flatters them a little."
+        )
+    found, scored = saved_evaluation(folder), {row["step"]: row for row in progress.evaluations}
+    is_judged = progress.standing and progress.standing.step == step and progress.verdict and progress.verdict.gain
+    if verdict := progress.verdict if is_judged else found and judge(found):
+        parts.append(" ".join([f"**{verdict.text.replace(':', ':**', 1)}", *verdict.problems]))
+    if (finished or progress.kept) and step in scored:
+        before, after = scored.get(0, {}), scored[step]
         rows = [(label, show(before.get(key)), show(after[key])) for label, key, show in _HELD_OUT if key in after]
         parts.append(_table(("Held out", "Before", "After"), rows))
-    if found := saved_evaluation(folder):
+    if found:
         cells = [(label, *(" ".join(cell) for cell in row)) for label, row in measure_rows(found)]
-        parts.append(f"{verdict(found)} Scores are log-probabilities per token, with 95% intervals.")
+        parts.append("Scores are log-probabilities per token, with 95% intervals.")
         parts.append(_table((f"{len(found):,} held out", "Base", "Tuned", "Change"), cells))
-    return parts if len(parts) > 1 else [*parts, "These weights were not scored on held-out data."]
+    return parts if len(parts) > 1 else [*parts, "**Not shown:** these weights were not scored on held-out data."]
 
 
 def _data(config: Config, report: DataReport) -> str:
@@ -136,6 +144,7 @@ def _data(config: Config, report: DataReport) -> str:
 
 def _settings(folder: RunFolder, config: Config) -> list[tuple[str, str]]:
     values = {name: value for name, value in effective_settings(folder).items() if name not in _SAID_ELSEWHERE}
+    values["eval_data"] = config.eval_data and public_name(config.eval_data)
     values["chat_template"] = config.chat_template and "custom, saved with the tokenizer"
     shown = [(name, value) for name, value in values.items() if value is not None]
     return [(name, _PATH.sub(lambda path: PurePath(path[0]).name, str(_public(name, value)))) for name, value in shown]

@@ -1,24 +1,21 @@
 """The log-probability of each answer before and after training."""
 
-import hashlib
 import math
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from nbkit.data.example import Tokens
 from nbkit.data.formats.reader import ExampleReader
 from nbkit.data.report import describe_drops
-from nbkit.data.tokenize.chat import ASKED, QUESTION
 from nbkit.data.tokenize.prepare import prepare_data
 from nbkit.data.tokenize.prepared import examples_in, load_split
-from nbkit.data.tokenize.templates import load_chat
 from nbkit.errors import RunError
 from nbkit.inference.before_after import context_of, on_both, say, tokenizer_config
 from nbkit.methods import method_taking
 from nbkit.store.folder import RunFolder
 from nbkit.training import collectives
+from nbkit.training.records import as_records, prompt_key, result_chat, with_texts
 from nbkit.training.scorers import PlainScorer, Scorer
 
 
@@ -35,18 +32,8 @@ def score(folder: RunFolder, given: dict[str, Any] | None) -> dict[str, Any]:
         return found
 
     base, tuned = on_both(folder, work)
-    texts = _reader(folder)
-    records = [
-        {
-            "row": example.row,
-            "group": _prompt_key(example.prompt),
-            "text": texts(example),
-            "tokens": {side: len(answer) for side, answer in example.sides.items()},
-            "base": before,
-            "tuned": after,
-        }
-        for example, before, after in zip(examples, base, tuned, strict=True)
-    ]
+    base_scores, tuned_scores = ([score for one in side for score in one.values()] for side in (base, tuned))
+    records = with_texts(as_records(examples, base_scores, tuned_scores), examples, result_chat(folder))
     return {"records": records, "notes": notes}
 
 
@@ -59,21 +46,6 @@ def _by_side(scorer: Scorer, example: Tokens) -> dict[str, float]:
                 'precision, or training diverged. Train with `precision="fp32"` or a lower `learning_rate`.'
             )
     return scores
-
-
-def _reader(folder: RunFolder) -> Callable[[Tokens], dict[str, str]]:
-    """Turns an example back into text, without what the template puts around every prompt."""
-    chat = load_chat(tokenizer_config(folder.config()), folder.result(), folder.result())
-
-    def decode(ids: list[int]) -> str:
-        return chat.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-
-    (question,) = chat.encode([chat.render([ASKED], open_answer=True)])
-    opening, _, cue = decode(question).partition(QUESTION)
-    return lambda example: {
-        "prompt": decode(example.prompt).removeprefix(opening).removesuffix(cue).strip(),
-        **{side: decode(example.sides.get(side, [])).strip() for side in ("chosen", "rejected")},
-    }
 
 
 def _tokenize(folder: RunFolder, given: dict[str, Any]) -> tuple[list[Tokens], list[str]]:
@@ -100,9 +72,5 @@ def _tokenize(folder: RunFolder, given: dict[str, Any]) -> tuple[list[Tokens], l
 def _count_trained_on(folder: RunFolder, rows: list[Tokens]) -> int:
     train = load_split(folder.data, "train")
     batches = train.select_columns("prompt_ids").iter(1000) if train else ()
-    known = {_prompt_key(ids) for batch in batches for ids in batch["prompt_ids"]}
-    return sum(_prompt_key(row.prompt) in known for row in rows)
-
-
-def _prompt_key(ids: list[int]) -> str:
-    return hashlib.blake2b(repr(ids).encode(), digest_size=8).hexdigest()
+    known = {prompt_key(ids) for batch in batches for ids in batch["prompt_ids"]}
+    return sum(prompt_key(row.prompt) in known for row in rows)

@@ -13,10 +13,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from nbkit.config import Config, check_managed_arguments, settings_with
+from nbkit.config import Config, check_managed_arguments, held_in_memory, settings_with
 from nbkit.data.readers import sources
 from nbkit.data.readers.paths import check_source
 from nbkit.errors import ConfigError, RunError, field_error
+from nbkit.jobs import lengthening
 from nbkit.jobs.job import Job
 from nbkit.model.locating import ModelFiles
 from nbkit.planning.plan import Plan
@@ -38,10 +39,12 @@ def opened(config: Config) -> Iterator[RunFolder]:
     _check_settings(config)
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="nbkit-")))
-        own_data = None if isinstance(config.data, str) else sources.store(config.data, scratch)
-        config = _with_absolute_paths(config.replace(data=own_data or config.data))
-        check_source(config.data)
-        fingerprint = sources.fingerprint(config.data)
+        places = {name: scratch if name == "data" else scratch / name for name in held_in_memory(config)}
+        own_data = {name: sources.store(getattr(config, name), place) for name, place in places.items()}
+        config = _with_absolute_paths(config.replace(**own_data))
+        for source in filter(None, (config.data, config.eval_data)):
+            check_source(source)
+        fingerprint = inputs.data_fingerprint(config)
         folder = RunFolder(config.output_dir or _default_folder(config, fingerprint))
         mirrored = bool(config.mirror_repo and mirror.holds_a_run(config.mirror_repo))
         stack.enter_context(_claimed(folder))
@@ -51,16 +54,18 @@ def opened(config: Config) -> Iterator[RunFolder]:
             if folder.exists() and _has_work(folder):
                 _continue(folder, config, fingerprint)
             else:
-                _create(folder, config, fingerprint, own_data)
+                _create(folder, config, fingerprint, scratch, own_data)
         yield folder
 
 
 @contextlib.contextmanager
 def reopened(source: RunFolder, changes: dict[str, Any]) -> Iterator[RunFolder]:
     """As `opened`, for resuming with `changes`. If they name another `output_dir`, the folder is a copy."""
-    config = source.config().replace(**changes)
+    config = source.config().replace(**{name: changes[name] for name in changes.keys() - integrity.LENGTH})
     _check_settings(config)
-    _check_same_run(source, config, sources.fingerprint(config.data) if "data" in changes else None)
+    new_data = changes.keys() & settings_with("source")
+    _check_same_run(source, config, inputs.data_fingerprint(config) if new_data else None)
+    longer = lengthening.asked_for(source, changes)
     said = config.trust_remote_code if "trust_remote_code" in changes else source.trust_remote_code
     with _claimed(RunFolder(config.output_dir or source.path, said)) as folder:
         if folder.path != source.path and not folder.exists():
@@ -68,6 +73,10 @@ def reopened(source: RunFolder, changes: dict[str, Any]) -> Iterator[RunFolder]:
         elif folder.header()["created"] != source.header()["created"]:
             raise ConfigError(f"{folder.path} holds another run. Choose a new `output_dir`.")
         repair(folder)
+        if longer:
+            _check_resumable(folder)
+            config = _as_consented(source, folder, config, changes)
+            lengthening.lengthen(folder, longer)
         job = Job(folder)
         damage = integrity.result_damage(folder, exact=True) if job.poll() == "finished" else []
         if damage or job.poll() not in ("running", "finished"):
@@ -196,13 +205,18 @@ def _check_resumable(folder: RunFolder) -> None:
 
 def _check_same_run(folder: RunFolder, config: Config, fingerprint: str | None) -> None:
     old, new = integrity.essence(folder.config()), integrity.essence(config)
+    if integrity.had_length(folder, config):
+        new |= integrity.length_of(folder.config())
     changes = [f"`{name}` was {old[name]!r:.80} and is now {new[name]!r:.80}" for name in new if old[name] != new[name]]
     if fingerprint and fingerprint != folder.header().get("data_fingerprint"):
-        changes.append("`data` has other content")
+        changes.append("`data` or `eval_data` has other content" if "+" in fingerprint else "`data` has other content")
     if changes:
+        longer = " `run.resume()` takes a greater `epochs` or `max_steps`." * any(
+            old[n] != new[n] for n in integrity.LENGTH
+        )
         raise ConfigError(
             f"{folder.path} holds a run with other settings: {'; '.join(changes)}. "
-            "Change them back to continue it, or train into a new `output_dir`."
+            f"Change them back to continue it, or train into a new `output_dir`.{longer}"
         )
 
 
@@ -233,7 +247,7 @@ def _as_consented(source: RunFolder, folder: RunFolder, config: Config, changes:
     if trust.is_own(source) and trust.is_own(folder):
         return config
     if is_local(folder.config().data) and integrity.token_damage(folder):
-        _check_same_run(folder, config, sources.fingerprint(folder.config().data))
+        _check_same_run(folder, config, inputs.data_fingerprint(folder.config()))
     if config.mirror_repo and "mirror_repo" not in changes:
         warn(
             f"This machine has no record that you made this run, so it is not uploaded to {config.mirror_repo}. "
@@ -249,7 +263,7 @@ def _change_settings(folder: RunFolder, config: Config) -> None:
     trust.vouch_for(folder)
 
 
-def _create(folder: RunFolder, config: Config, fingerprint: str, own_data: Path | None) -> None:
+def _create(folder: RunFolder, config: Config, fingerprint: str, scratch: Path, own_data: dict[str, Path]) -> None:
     """Also starts afresh in a folder whose run saved nothing, as after a misspelt model."""
     owner = folder.owner if folder.exists() else uuid.uuid4().hex
     remove_written(folder.data, owner)
@@ -265,12 +279,14 @@ def _create(folder: RunFolder, config: Config, fingerprint: str, own_data: Path 
     integrity.check_links(folder)
     if own_data:
         with replacing(folder.source, owner, warn) as draft:
-            copy_files([own_data], draft)
-        config = config.replace(data=folder.source / own_data.name)
+            copy_files(scratch.iterdir(), draft)
+        config = config.replace(**{name: folder.source / path.relative_to(scratch) for name, path in own_data.items()})
     copied = inputs.keep_starting_point(folder, config, warn)
-    data = Path(config.data)
-    inside = str(data.relative_to(folder.path)) if data.is_relative_to(folder.path) else None
-    folder.update_header(own_data=inside, copied=copied, settings=integrity.sealed_settings(config))
+    paths = {f"own_{name}": Path(getattr(config, name) or ".") for name in settings_with("source")}
+    inside = {
+        key: str(path.relative_to(folder.path)) for key, path in paths.items() if path.is_relative_to(folder.path)
+    }
+    folder.update_header(**inside, copied=copied, settings=integrity.sealed_settings(config))
     config.replace(output_dir=folder.path).save(folder.config_file)
     trust.vouch_for(folder)
 

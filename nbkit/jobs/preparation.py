@@ -6,11 +6,10 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from nbkit.config import Config
-from nbkit.data.readers import sources
+from nbkit.config import Config, has_first_defaults
 from nbkit.data.report import DataReport
 from nbkit.data.tokenize.prepare import prepare_data
-from nbkit.data.tokenize.prepared import all_lengths, largest_id
+from nbkit.data.tokenize.prepared import all_lengths, largest_id, load_split
 from nbkit.errors import ConfigError
 from nbkit.model import locating
 from nbkit.model.loading import context_length, read_model_config
@@ -27,6 +26,8 @@ from nbkit.store.folder import RunFolder
 from nbkit.system.digests import file_digests
 from nbkit.system.gpus import read_gpus
 from nbkit.system.inventories import contents, inventory, replacing
+from nbkit.training.arguments import total_steps
+from nbkit.training.examples import Examples
 
 
 def prepare(folder: RunFolder, events: EventWriter, ranks: int) -> None:
@@ -55,7 +56,7 @@ def _write_tokens(
     """The header gets the digests of what was really read. A run that has begun must get the same tokens again."""
     header, begun, earlier = folder.header(), checkpoints.saved(folder), inventory(folder.data, folder.owner)
     cannot = folder.damaged(lost, fix="The same tokens cannot be made again from `data`. Restore either from a copy.")
-    if begun and sources.fingerprint(config.data) != header["data_fingerprint"]:
+    if begun and inputs.data_fingerprint(config) != header["data_fingerprint"]:
         raise cannot
     with replacing(folder.data, folder.owner, lambda text: events.note(text, "warning")) as draft:
         with inputs.held_still(config) as read:
@@ -78,10 +79,11 @@ def tokenize(config: Config, files: ModelFiles, model_config: Any, into: Path) -
 
 def planner_for(config: Config, files: ModelFiles, model_config: Any, data: Path) -> Planner:
     """If the data uses a token that the model lacks, it grows to the tokenizer's size, as PEFT's loaders expect."""
+    steps = total_steps(config, len(Examples(load_split(data, "train"), config)))
     if largest_id(data) < model_config.get_text_config().vocab_size:
-        return Planner(config, files, model_config)
+        return Planner(config, files, model_config, steps=steps)
     tokenizer = AutoTokenizer.from_pretrained(data / "tokenizer", trust_remote_code=config.trust_remote_code)
-    return Planner(config, files, model_config, len(tokenizer))
+    return Planner(config, files, model_config, len(tokenizer), steps)
 
 
 def _this_machine(folder: RunFolder, ranks: int) -> Machine:
@@ -144,6 +146,8 @@ def _announce(plan: Plan, config: Config, events: EventWriter, earlier: Settings
     for name, choice in surprises.items():
         if choice and getattr(config, name) == "auto" and getattr(earlier, name, None) != getattr(settings, name):
             events.note(f"Using {choice}: {plan.reasons[name].partition(': ')[2]}")
+    if has_first_defaults(config) and not earlier:
+        events.note("This config has `version: 1`, so `auto` means what it did in nbkit 0.1. For today's, write 2.")
     for warning in plan.warnings:
         events.note(warning, "warning")
     if not plan.fits:

@@ -10,11 +10,12 @@ from typing import IO
 
 import huggingface_hub
 
-from nbkit.config import Config
+from nbkit.config import Config, settings_with
 from nbkit.data.readers import local_files, sources
 from nbkit.data.readers.paths import check_source
 from nbkit.data.readers.rows import read_rows
 from nbkit.data.readers.text_files import open_bytes
+from nbkit.data.readers.validation_sets import file_beside, validation_set
 from nbkit.data.row_log import RowLog
 from nbkit.errors import ConfigError, DataError
 from nbkit.kaggle.mounts import INPUTS
@@ -37,9 +38,13 @@ def pack(config: Config, archive: Path, mount: str, offline: bool, leave_out: Pa
     """
     with tempfile.TemporaryDirectory(prefix="nbkit-") as scratch:
         config, members = _weights(_with_template_text(config), mount, offline)
-        config, data = _data(config, mount, offline, Path(scratch), leave_out)
-        if members or data:
-            _write(archive, members | data)
+        if beside := file_beside(config):
+            members[f"data/{_unzipped(beside.name)}"] = beside
+        for role in settings_with("source"):
+            config, data = _data(config, role, mount, offline, Path(scratch) / role, leave_out)
+            members |= data
+        if members:
+            _write(archive, members)
     return config
 
 
@@ -89,32 +94,36 @@ def _model_files(folder: Path) -> list[Path]:
     return sorted(small) + weights
 
 
-def _data(config: Config, mount: str, offline: bool, scratch: Path, leave_out: Path) -> tuple[Config, Members]:
-    if is_attached(config.data):
+def _data(
+    config: Config, role: str, mount: str, offline: bool, scratch: Path, leave_out: Path
+) -> tuple[Config, Members]:
+    source = getattr(config, role)
+    if source is None or is_attached(source):
         return config, {}
-    if isinstance(config.data, str):
-        check_source(config.data)
-        if not is_local(config.data):
+    if isinstance(source, str):
+        check_source(source)
+        if not is_local(source):
             if not offline:
                 return config, {}
-            rows = (row.cells for row in read_rows(config.data, config.split, RowLog()))
-            config = config.replace(data=sources.store(rows, scratch), split=None)
+            split = config.split if role == "data" else (validation_set(config) or (source, None))[1]
+            source = sources.store((row.cells for row in read_rows(source, split, RowLog())), scratch)
+            config = config.replace(split=None) if role == "data" else config
     else:
-        config = config.replace(data=sources.store(config.data, scratch))
-    path = Path(config.data).expanduser().resolve()
+        source = sources.store(source, scratch)
+    path = Path(source).expanduser().resolve()
     if not path.is_dir():
-        name = f"data/{_unzipped(path.name)}"
-        return config.replace(data=f"{mount}/{name}"), {name: path}
+        name = f"{role}/{_unzipped(path.name)}"
+        return config.replace(**{role: f"{mount}/{name}"}), {name: path}
     files = [file for file in local_files.data_files(path) if not file.is_relative_to(leave_out)]
     if not files:
         raise DataError(f"The folder {path} holds no data file. Check the path.")
     if run := locating.run_holding(path):
         refuse_links([path], run)
     files += [file for name in _SAVED_DATASET_FILES for file in path.rglob(name)]
-    members = {f"data/{_unzipped(file.relative_to(path).as_posix())}": file for file in files}
+    members = {f"{role}/{_unzipped(file.relative_to(path).as_posix())}": file for file in files}
     if len(members) < len(files):
         raise DataError(f"{path} holds a file both with and without .gz. Remove one of them.")
-    return config.replace(data=f"{mount}/data"), members
+    return config.replace(**{role: f"{mount}/{role}"}), members
 
 
 def _unzipped(name: str) -> str:
@@ -130,7 +139,9 @@ def _write(archive: Path, members: Members) -> None:
                 continue
             member = zipfile.ZipInfo(name)
             member.external_attr = 0o100644 << 16
-            member.compress_type = zipfile.ZIP_DEFLATED if name.startswith("data/") else zipfile.ZIP_STORED
+            member.compress_type = (
+                zipfile.ZIP_DEFLATED if name.partition("/")[0].endswith("data") else zipfile.ZIP_STORED
+            )
             try:
                 with open_bytes(path) as source, opened.open(member, "w", force_zip64=True) as target:
                     _copy(source, target, secrets, path)

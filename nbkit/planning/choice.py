@@ -58,7 +58,7 @@ def _placements(case: Case) -> Iterator[Settings]:
         settings = Settings(
             engine, strategy, quantization, _precision(case), machine.ranks,
             token_budget=1, layers=case.model.layers, recompute=0, offload=False, probe=True,
-            rows=rows, balance=engine == "packed", vocabulary=case.model.grown, on_experts=False,
+            rows=rows, balance=True, vocabulary=case.model.grown, on_experts=False,
             small_experts=quantization == "4bit" and bool(case.model.whole.experts),
         )  # fmt: skip
         settings = replace(settings, **case.inherited)

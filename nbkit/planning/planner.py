@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from nbkit.config import Config
+from nbkit.config import Config, has_first_defaults, method_of
 from nbkit.formatting import format_size
+from nbkit.methods import scaled_rate
 from nbkit.model.locating import ModelFiles, weight_files
 from nbkit.planning.choice import choose
 from nbkit.planning.fixes import find_fixes
@@ -24,9 +25,11 @@ from nbkit.training.arguments import NEEDLESS
 class Planner:
     """Examines the model once. `lengths` has three rows (prompt, chosen, rejected) and a column for each pair."""
 
-    def __init__(self, config: Config, files: ModelFiles, model_config: Any, vocabulary: int = 0) -> None:
-        """`vocabulary` is the size that the embeddings have to grow to, if they do."""
-        self._config, self._files, self._model_config = config, files, model_config
+    def __init__(
+        self, config: Config, files: ModelFiles, model_config: Any, vocabulary: int = 0, steps: int | None = None
+    ) -> None:
+        """`vocabulary` is the size that the embeddings have to grow to, if they do. `steps` is the run's length."""
+        self._config, self._files, self._model_config, self._steps = config, files, model_config, steps
         self._model = examine(config, model_config, files.adapter, vocabulary)
 
     def case(self, lengths: np.ndarray, machine: Machine) -> Case:
@@ -47,7 +50,7 @@ class Planner:
         settings = choose(case)
         # On a CPU a failure is unlikely with room to spare, and the probe costs as much as a step.
         probe = not case.machine.is_cpu or 2 * case.footprint(settings).peak > case.machine.capacity
-        settings = replace(settings, probe=probe)
+        settings = replace(settings, probe=probe, rate=earlier.rate if earlier else self._rate())
         reasons = explain(case, settings) | {name: f"{value}: as the run had it." for name, value in kept.items()}
         return self._describe(case, settings, reasons, list(kept))
 
@@ -60,8 +63,16 @@ class Planner:
         }
         return self._describe(self.case(lengths, machine), settings, reasons, KEPT)
 
+    def _rate(self) -> float:
+        config = self._config
+        if config.learning_rate != "auto" or has_first_defaults(config) or not self._steps:
+            return 0.0
+        return scaled_rate(method_of(config), bool(config.lora_r), self._model.width, self._steps)
+
     def _describe(self, case: Case, settings: Settings, reasons: dict[str, str], kept: list[str]) -> Plan:
         machine, needed, config = case.machine, case.footprint(settings), case.config
+        if settings.rate:
+            reasons["learning_rate"] = f"{settings.rate:g}: a 7B recipe's, scaled to this width and the run's length."
         problems = _problems(case, settings)
         return Plan(
             settings=settings,

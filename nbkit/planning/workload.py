@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from nbkit.config import Config, method_of
+from nbkit.config import Config, method_of, resolved
 from nbkit.planning.anatomy import Anatomy, Load
 
 _PADDED = 0.85  # the packed engine's attention pads a sequence that has this share of the other's length
@@ -55,7 +55,7 @@ class Workload:
         sides = 1 + int(self.lengths[2].any())
         alone = sides * self.longest
         tokens = max(alone, min(budget, alone * math.ceil(config.batch_size / ranks)))
-        each = self.tokens if method_of(config).scores_prompt else self.lengths[1:].sum(axis=0)
+        each = self.tokens if resolved(config).train_on_prompt else self.lengths[1:].sum(axis=0)
         scored = tokens * float((each / self.sequences).max()) / sides
         return Load(1, tokens, tokens, scored, min(scored, model.head_rows), tokens * self.longest, tokens)
 
@@ -74,7 +74,7 @@ class Workload:
         """These pairs together, scaled down to `most` tokens if they have more."""
         tokens = int(self.tokens[pairs].sum())
         scale = min(most / tokens, 1)
-        scored = scale * (tokens if method_of(config).scores_prompt else int(self.lengths[1:, pairs].sum()))
+        scored = scale * (tokens if resolved(config).train_on_prompt else int(self.lengths[1:, pairs].sum()))
         slots = scale * int(self._slots[:, pairs].sum())
         scanned = scale * model.scan_chunk * int(np.ceil(self._slots[:, pairs] / model.scan_chunk).sum())
         queries = min(_QUERY_BLOCK, int(self.sequences[pairs].max()))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from nbkit.store.events import Row
 from nbkit.store.progress import Progress
 
-CHARTED = ("loss", "rewards/margins", "rewards/accuracies", "logps/chosen", "logps/rejected")
+CHARTED = ("loss", "rewards/margins", "accuracy", "rewards/accuracies", "logps/chosen", "logps/rejected")
 _MOST_POINTS = 120
 
 

@@ -13,10 +13,11 @@ from nbkit.system.files import read_json
 def effective_settings(folder: RunFolder) -> dict[str, Any]:
     """Each "auto" is what it came to, and a field that played no part is left out. `trainer_args` is spread out."""
     config = folder.config()
-    values = dict(resolved(config))
+    values = dict(resolved(config)) | {"learning_rate": config.learning_rate}
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # not settled yet, or damaged
         settled = read_json(folder.settings_file)
         values |= {name: settled[name] for name in PLANNED}
+        values["learning_rate"] = settled.get("rate") or resolved(config).learning_rate
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         if (base := read_json(folder.base_file))["adapter"]:  # a continued adapter keeps its own shape
             values |= {"model": base["name"], "adapter": config.adapter or config.model}

@@ -8,6 +8,7 @@ from typing_extensions import dataclass_transform
 from nbkit.errors import NbkitError
 from nbkit.settings import Settings
 from nbkit.system.processes import ProcessId
+from nbkit.verdicts.verdict import Verdict
 
 Row = dict[str, int | float]
 Outcome = Literal["finished", "stopped", "failed"]
@@ -92,6 +93,19 @@ class Step(Event, kind="step"):
 
 class Evaluated(Event, kind="evaluation"):
     metrics: Row
+
+
+class Judged(Event, kind="verdict"):
+    step: int
+    verdict: Verdict
+    gives_up: bool = False  # whether `patience` ran out with it
+
+
+class Kept(Event, kind="kept"):
+    """With `keep="best"`, the result on disk is now this step's."""
+
+    step: int
+    verdict: Verdict
 
 
 class Saved(Event, kind="checkpoint"):

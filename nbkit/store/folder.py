@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import pydantic
 
-from nbkit.config import Config
+from nbkit.config import Config, settings_with
 from nbkit.errors import ConfigError, RunError
 from nbkit.system.files import read_json, staged, write_json
 from nbkit.system.locks import locked
@@ -28,6 +28,8 @@ class _Header(pydantic.BaseModel):
     kind: Kind
     created: float
     own_data: str | None = None
+    own_eval_data: str | None = None
+    lengths: list[dict[str, Any]] = []
     renamed: list[str] = []
     copied: list[str] = []
     inputs: dict[str, str] | None = None
@@ -147,10 +149,12 @@ class RunFolder:
     def config(self) -> Config:
         """The run's config, with paths inside the folder pointing at where the folder is now."""
         changes: dict[str, Any] = {"output_dir": self.path}
-        if own_data := self.header().get("own_data"):
-            changes["data"] = Path(os.path.normpath(self.path / own_data))
-            if not changes["data"].is_relative_to(self.path):
-                raise self.damaged(self.header_file, f"puts the run's own data outside it, at {own_data!r:.80}")
+        header = self.header()
+        for name in settings_with("source"):
+            if own := header.get(f"own_{name}"):
+                changes[name] = Path(os.path.normpath(self.path / own))
+                if not changes[name].is_relative_to(self.path):
+                    raise self.damaged(self.header_file, f"puts the run's own data outside it, at {own!r:.80}")
         if self.trust_remote_code is not None:
             changes["trust_remote_code"] = self.trust_remote_code
         if not self.config_file.is_file():

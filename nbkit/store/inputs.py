@@ -10,13 +10,13 @@ from typing import Any
 from nbkit.config import Config, settings_with
 from nbkit.data.readers import sources
 from nbkit.data.readers.local_files import data_files
+from nbkit.data.readers.validation_sets import file_beside
 from nbkit.errors import DataError
 from nbkit.formatting import MIB
 from nbkit.model import locating
 from nbkit.model.identity import changed_files, tokenizer_files
 from nbkit.model.locating import ModelFiles
 from nbkit.store.folder import RunFolder
-from nbkit.store.progress import Progress
 from nbkit.system.digests import file_digests, stamp
 from nbkit.system.files import is_local
 from nbkit.system.inventories import INVENTORY, Warn, replacing
@@ -25,16 +25,25 @@ _WEIGHTS = ("model", "adapter")
 _WORTH_LINKING = 1024 * MIB
 
 
+def data_fingerprint(config: Config) -> str:
+    return "+".join(map(sources.fingerprint, _sources(config)))
+
+
+def _sources(config: Config) -> list[str]:
+    return [source for name in settings_with("source") if (source := getattr(config, name))]
+
+
 @contextlib.contextmanager
 def held_still(config: Config) -> Iterator[dict[str, Any]]:
     """The header's record of what the block turns into tokens. Raises if any of it changes meanwhile."""
 
     def look() -> tuple[list[list[int]], dict[str, Any]]:
         others = _other_files(config)
-        data = Path(config.data)
-        files = [*others.values(), *(data_files(data) if data.is_dir() else [data] * data.is_file())]
+        files = list(others.values())
+        for data in map(Path, _sources(config)):
+            files += data_files(data) if data.is_dir() else [data] * data.is_file()
         stamps = [stamp(file) for file in files]  # they also show a change that was undone
-        return stamps, {"data_fingerprint": sources.fingerprint(config.data), "inputs": file_digests(others)}
+        return stamps, {"data_fingerprint": data_fingerprint(config), "inputs": file_digests(others)}
 
     before = look()
     yield before[1]
@@ -48,6 +57,8 @@ def changed_inputs(folder: RunFolder, config: Config) -> list[str]:
     changed = ModelFiles.load(folder.base_file).changes(folders) if folder.base_file.exists() else []
     if (recorded := folder.header().get("inputs")) is not None:
         roles = {*folders, *(name.partition("/")[0] for name in others)}
+        if not any(name.startswith("eval_data/") for name in recorded):  # it began without a validation file
+            roles.discard("eval_data")
         return changed + changed_files(recorded, file_digests(others), roles)
     saved = folder.data / "tokenizer" / "chat_template.jinja"  # all that release 0.1 kept
     for name, file in others.items():
@@ -57,7 +68,7 @@ def changed_inputs(folder: RunFolder, config: Config) -> list[str]:
 
 
 def keep_starting_point(folder: RunFolder, config: Config, warn: Warn) -> list[str]:
-    """Copy whichever of `model` and `adapter` an unfinished run may yet replace, and return their names."""
+    """Copy whichever of `model` and `adapter` another run may yet replace, and return their names."""
     found = {role: path for role in _WEIGHTS if (path := _replaceable(getattr(config, role), folder))}
     if found:
         with replacing(folder.start, folder.owner, warn) as draft:
@@ -77,8 +88,10 @@ def as_started(folder: RunFolder) -> Config:
 
 def _other_files(config: Config) -> dict[str, Path]:
     files = tokenizer_files(locating.local_folders(config))
-    for name in settings_with("path"):
-        if name not in (*_WEIGHTS, "data") and isinstance(value := getattr(config, name), str) and is_local(value):
+    if beside := file_beside(config):
+        files[f"eval_data/{beside.name}"] = beside
+    for name in sorted({*settings_with("path")} - {*_WEIGHTS, *settings_with("source")}):
+        if isinstance(value := getattr(config, name), str) and is_local(value):
             path = Path(value).expanduser()
             files |= {f"{name}/{file.name}": file for file in (path, *path.glob("[!.]*")) if file.is_file()}
     return files
@@ -94,10 +107,8 @@ def _replaceable(name: str | None, reader: RunFolder) -> Path | None:
     run = locating.run_holding(Path(name)) if name and is_local(name) else None
     if not name or run in (None, reader.path):
         return None
-    progress = Progress(RunFolder(run))
-    progress.update()
     path = locating.result_in(run) if Path(name) == run else Path(name)
-    if progress.outcome == "finished" or not path.is_dir() or not locating.is_written_by(run, path):
+    if not path.is_dir() or not locating.is_written_by(run, path):
         return None
     return locating.local_folder(name, "the starting point")
 

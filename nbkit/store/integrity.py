@@ -17,7 +17,8 @@ from nbkit.system.inventories import contents, inventory, owner_of
 from nbkit.system.links import refuse_links
 from nbkit.yaml_text import read_yaml
 
-_FREE_TRAINER_ARGS = ("report_to", "run_name", "project", "eval_steps")
+LENGTH = ("epochs", "max_steps")
+_FREE_TRAINER_ARGS = ("report_to", "run_name", "project")
 _END_OF_ARROW = b"\xff\xff\xff\xff\0\0\0\0"
 _LOADED = ("data-*-of-*.arrow", "*.index.json", "tokenizer.json", "chat_template.jinja")
 _IN_A_SPLIT = ("state.json", "dataset_info.json")
@@ -25,14 +26,24 @@ _IN_A_SPLIT = ("state.json", "dataset_info.json")
 
 def essence(config: Config) -> dict[str, Any]:
     """The settings that decide the result. The data is compared by content instead."""
-    fields = {name: value for name, value in config if name not in (*settings_with("free"), "data")}
-    fields["trainer_args"] = {k: v for k, v in config.trainer_args.items() if k not in _FREE_TRAINER_ARGS}
+    fields = {name: value for name, value in config if name not in settings_with("free", "source")}
+    free = _FREE_TRAINER_ARGS + ("eval_steps",) * (config.keep == "last" and not config.patience)
+    fields["trainer_args"] = {name: value for name, value in config.trainer_args.items() if name not in free}
     return fields
 
 
 def sealed_settings(config: Config) -> dict[str, Any]:
     """What the header keeps, to tell whether config.yaml is still the run's. Paths may move."""
     return {name: value for name, value in essence(config).items() if name not in settings_with("path")}
+
+
+def length_of(config: Config) -> dict[str, Any]:
+    return {name: getattr(config, name) for name in LENGTH}
+
+
+def had_length(folder: RunFolder, config: Config) -> bool:
+    """Whether a run that was trained longer has had this config's length at some time."""
+    return length_of(config) in folder.header().get("lengths", [])
 
 
 def check_links(folder: RunFolder) -> None:
@@ -42,6 +53,7 @@ def check_links(folder: RunFolder) -> None:
 def check_config(folder: RunFolder) -> None:
     """A config.yaml that is cut short is still valid, and the settings that it lacks would become defaults."""
     now, sealed = sealed_settings(folder.config()), folder.header().get("settings", {})
+    now |= {name: sealed[name] for name in LENGTH if name in sealed and had_length(folder, folder.config())}
     if changed := [f"`{name}` was {value!r:.60}" for name, value in sealed.items() if now.get(name) != value]:
         raise folder.damaged(folder.config_file, f"has been changed ({', '.join(changed)})")
     if not sealed and "mirror_repo" not in read_yaml(folder.config_file.read_bytes()):  # release 0.1's last line

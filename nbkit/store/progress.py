@@ -1,5 +1,6 @@
 """What a run's events add up to. The panel, the text output, `Run` and the supervisor all read this."""
 
+import math
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -8,6 +9,7 @@ from nbkit.store.event_log import EventReader
 from nbkit.store.events import Event, Failure, Memory, Note, Row
 from nbkit.store.folder import RunFolder
 from nbkit.system.processes import ProcessId
+from nbkit.verdicts.verdict import Verdict
 
 _MEMORY_HISTORY = 600
 _PACE_WINDOW = 20
@@ -44,6 +46,9 @@ class Progress:
         self.rewinds = 0  # how often `steps` was cut back to a checkpoint, for readers that cache
         self.evaluations: list[Row] = []
         self._evaluated: dict[float, int] = {}  # each step's place among them
+        self.judged: dict[int, events.Judged] = {}  # by step
+        self.kept: events.Kept | None = None
+        self.lengthened_at = 0  # the step after which the run was last given more
         self.checkpoint: int | None = None  # the step of the last one saved
         self.notes: list[Note] = []
 
@@ -56,6 +61,29 @@ class Progress:
     @property
     def step(self) -> int:
         return int(self.steps[-1]["step"]) if self.steps else 0
+
+    @property
+    def standing(self) -> events.Judged | events.Kept | None:
+        """The verdict that counts, with its step: the kept result's, or else the latest."""
+        return self.kept or self.judged.get(max(self.judged, default=0))
+
+    @property
+    def verdict(self) -> Verdict | None:
+        return self.standing.verdict if self.standing else None
+
+    @property
+    def gains(self) -> dict[int, float]:
+        found = {step: event.verdict.gain for step, event in sorted(self.judged.items())}
+        return {step: gain.value for step, gain in found.items() if gain and math.isfinite(gain.value)}
+
+    @property
+    def best_step(self) -> int | None:
+        gains = self.gains
+        return self.kept.step if self.kept else max(gains, key=gains.__getitem__, default=None)
+
+    @property
+    def gave_up(self) -> bool:
+        return self.step in self.judged and self.judged[self.step].gives_up and self.step > self.lengthened_at
 
     @property
     def seconds_left(self) -> float | None:
@@ -96,6 +124,8 @@ class Progress:
                 rank.memory.append(event)
                 rank.idle, rank.waiting = event.idle, event.waiting
             case events.Begin():
+                if self.total_steps not in (None, event.total_steps):
+                    self.lengthened_at = event.step
                 self.total_steps = event.total_steps
                 self._rewind(event.step)
             case events.Step(metrics={"step": _} as row):
@@ -103,6 +133,10 @@ class Progress:
             case events.Evaluated(metrics={"step": step} as row):
                 place = self._evaluated.setdefault(step, len(self.evaluations))
                 self.evaluations[place : place + 1] = [row]
+            case events.Judged():
+                self.judged[event.step] = event
+            case events.Kept():
+                self.kept = event
             case events.Saved():
                 self.checkpoint = event.step
             case Note():
@@ -115,3 +149,4 @@ class Progress:
             self.rewinds += 1
         self.evaluations = [row for row in self.evaluations if row["step"] <= step]
         self._evaluated = {row["step"]: place for place, row in enumerate(self.evaluations)}
+        self.judged = {at: event for at, event in self.judged.items() if at <= step}

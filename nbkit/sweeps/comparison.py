@@ -10,13 +10,14 @@ from typing import Any
 from nbkit.config import settings_with
 from nbkit.data.report import DataReport, describe_drops
 from nbkit.errors import RunError
-from nbkit.inference.evaluation import Measures, saved_evaluation
 from nbkit.jobs.job import Job
 from nbkit.methods import methods_using
 from nbkit.store.curves import Curves, Series
 from nbkit.store.effective_settings import effective_settings
 from nbkit.store.events import Row
 from nbkit.store.folder import RunFolder
+from nbkit.store.saved_scores import saved_evaluation
+from nbkit.verdicts.measures import Measures
 
 Runs = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -42,7 +43,7 @@ def read_entry(job: Job, series: Series | None = None, status: str | None = None
     """A caller that reads a run again and again keeps its `series`. `status` stands in for the run's own."""
     own = job.poll()
     progress, failure = job.progress, None if status else job.failure()
-    scored = [row for row in progress.evaluations if row["step"]]
+    scored = [row for row in progress.evaluations if 0 < row["step"] <= (progress.kept or progress).step]
     return Entry(
         folder=job.folder.path,
         status=status or own,
@@ -78,8 +79,8 @@ def cautions(differing: Sequence[str]) -> list[str]:
     found = []
     if names := [f"`{name}`" for name in differing if _decides_the_loss(name)]:
         found.append(
-            f"Loss and margin change scale with {' and '.join(names)}, so they do not rank these runs. "
-            "`run.evaluate()` adds a score that does."
+            f"Loss and reward margin change scale with {' and '.join(names)}, so they do not rank these runs. "
+            "Accuracy and margin do, and `run.evaluate()` adds them where they are missing."
         )
     if names := [f"`{name}`" for name in differing if name in settings_with("pairs")]:
         found.append(
@@ -94,8 +95,8 @@ def _decides_the_loss(name: str) -> bool:
 
 
 def _values(entries: Sequence[Entry], name: str) -> set[str | None]:
-    if name == "data":  # each run has its own copy of data that was given in memory
-        return {entry.fingerprint for entry in entries}
+    if name in settings_with("source"):  # each run has its own copy of data that was given in memory
+        return {(entry.fingerprint or "").partition("+")[0 if name == "data" else 2] for entry in entries}
     values = [entry.settings.get(name) for entry in entries]
     settled = [value for value in values if value != "auto" or name == "eval_fraction"]
     if not _decides_the_loss(name) or None not in values:

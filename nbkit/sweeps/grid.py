@@ -44,13 +44,14 @@ def grid(config: Any, fields: Mapping[str, Any]) -> dict[str, Config]:
 
 def _alternatives(name: str, value: Any) -> list[Any] | None:
     """The values to try, or None if `value` is one setting, as a list of pairs or of layer names is."""
-    if getattr(value, "ndim", None) == 1 and name != "data":  # an array or a Series
+    if getattr(value, "ndim", None) == 1 and name not in settings_with("source"):  # an array or a Series
         value = value.tolist()
     if not isinstance(value, list | tuple | range):
         return None
     values: list[Any] = list(value[: _MOST_RUNS + 1] if isinstance(value, range) else value)
     values = [item.item() if getattr(item, "ndim", None) == 0 else item for item in values]  # NumPy's numbers
-    if name == "data" and all(isinstance(item, Mapping) and not hasattr(item, "column_names") for item in values):
+    are_rows = all(isinstance(item, Mapping) and not hasattr(item, "column_names") for item in values)
+    if name in settings_with("source") and are_rows:
         return None
     if name == "target_modules" and all(isinstance(item, str) and item != "all-linear" for item in values):
         return None
@@ -65,7 +66,7 @@ def _check(config: Config, swept: list[str]) -> None:
 
 
 def _shown(value: Any, name: str, place: int) -> str:
-    if name == "data" and not isinstance(value, str):
+    if name in settings_with("source") and not isinstance(value, str | None):
         return f"table{place + 1}"
     return value if isinstance(value, str) else json.dumps(value, sort_keys=True)
 

@@ -35,7 +35,7 @@ class Placement:
         if alone or self._lanes == 1:
             return Need(everything if config.num_processes == "auto" else config.num_processes)
         costly = {
-            name: value for name, value in config if name not in (*settings_with("costless"), "data", "output_dir")
+            name: value for name, value in config if name not in (*settings_with("costless", "source"), "output_dir")
         }
         key = repr((costly, folder.header()["data_fingerprint"]))
         if key not in self._known:

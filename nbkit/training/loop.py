@@ -15,7 +15,7 @@ from nbkit.config import method_of
 from nbkit.data.tokenize.prepared import load_split
 from nbkit.errors import PairTooLong
 from nbkit.training import collectives
-from nbkit.training.arguments import in_steps, packed_arguments, total_steps
+from nbkit.training.arguments import packed_arguments, total_steps
 from nbkit.training.batches import step_indices
 from nbkit.training.examples import Examples
 from nbkit.training.optimizers import build_schedule, set_learning_rate
@@ -26,6 +26,7 @@ from nbkit.training.session import Session
 from nbkit.training.strategies.ddp import Replicas
 from nbkit.training.strategies.weights import Weights
 from nbkit.training.trackers import Trackers
+from nbkit.training.validation import Validation
 
 _GROUP = 256  # pairs whose reference scores are computed and stored at a time
 
@@ -55,40 +56,42 @@ class Loop:
     def run(self) -> None:
         session = self.session
         session.begin(self.steps)
+        self.validation = Validation(session, self.steps, self._epoch_steps, self._save_result)
         if session.settings.probe:
             self._probe()
         if method_of(self.config).has_reference and not self.config.lora_r:
             self._score_reference()
+        if self.held_out:  # a resumed run too has its starting weights until here
+            metrics, self.validation.base = self._score_held_out(untrained=True)
+            if not session.resumed and self.config.trainer_args.get("eval_on_start", True):
+                self.trackers.log(0, self.validation.take(0, metrics, self.validation.base))
         if session.resumed:
             self.weights.load(session.resumed.path)
-        elif self.config.trainer_args.get("eval_on_start", True):
-            self._evaluate()
         try:
             self._train()
         except PairTooLong:
             if self.step > self.saved_step:
                 self._save_checkpoint()
-                save_result(session, self.model, self.weights.whole_weights())
+                self.validation.save_unless_kept()
             raise
-        save_result(session, self.model, self.weights.whole_weights())
-        if not session.stopped:
-            self._evaluate()
+        self.validation.finish(self.step, self._evaluate)
+        if self.step > self.saved_step and session.has_room_for_last(self.weights.checkpoint_size):
+            self._save_checkpoint()
         self.trackers.close()
 
     def _train(self) -> None:
-        session = self.session
-        intervals = {"no": 0, "epoch": self._epoch_steps, "steps": in_steps(self.arguments.eval_steps, self.steps)}
-        every = intervals[self.config.trainer_args.get("eval_strategy", "steps")]
+        session, validation = self.session, self.validation
         session.start_training()
-        while self.step < self.steps and not session.stopped:
+        while self.step < self.steps and not session.stopped and not validation.gave_up:
+            if validation.is_due(self.step):
+                self._evaluate()
+                session.start_training()
+                continue
             self._take_step()
             if self.step == session.first_step + 1:
                 session.reporter.measure(self.model, self.weights.optimizer)
             if session.should_save(self.step):
                 self._save_checkpoint()
-            if every and self.step % every == 0 and self.step < self.steps and not session.stopped:
-                self._evaluate()
-                session.start_training()
 
     def _take_step(self) -> None:
         step = self.step + 1
@@ -132,12 +135,16 @@ class Loop:
                 self.passes.score_reference(drawn.examples + drawn.mismatched)
 
     def _evaluate(self) -> None:
-        if self.held_out:
-            self.session.reporter.phase("evaluating")
-            found = self.passes.evaluate(self.held_out.draw(range(len(self.held_out))), untrained=self.step == 0)
-            metrics = {f"eval_{name}": value for name, value in found.items()}
-            self.session.log_evaluation(self.step, metrics)
-            self.trackers.log(self.step, metrics)
+        self.trackers.log(self.step, self.validation.take(self.step, *self._score_held_out()))
+
+    def _score_held_out(self, untrained: bool = False) -> tuple[dict[str, float], list[float]]:
+        assert self.held_out is not None
+        self.session.reporter.phase("evaluating")
+        metrics, scores = self.passes.evaluate(self.held_out.draw(range(len(self.held_out))), untrained)
+        return {f"eval_{name}": value for name, value in metrics.items()}, scores
+
+    def _save_result(self) -> None:
+        save_result(self.session, self.model, self.weights.whole_weights())
 
     def _save_checkpoint(self) -> None:
         draft = self.session.open_checkpoint(self.weights.checkpoint_size)

@@ -32,14 +32,14 @@ class Objective:
         self._loss = getattr(losses, str(self.method.loss))
         self._likelihood = self.method.likelihood + config.sft_weight + (config.loss_type == "sft")
         note = aligned_logps if config.use_weighting else is_first_choice if self.method.takes == "answers" else None
-        self.wanted = Wanted(self.method.scores_prompt, note, bool(balancing))
+        self.wanted = Wanted(self._config.train_on_prompt is True, note, bool(balancing))
         # Whether the loss needs a mean over the whole step, and so a pass over it before the one that learns.
         self.surveys = self.method.takes == "labels" or bool(config.use_weighting and self._likelihood)
         nothing = Scored(torch.zeros(2, 0), torch.zeros(0), torch.zeros(3, 0), torch.zeros(0))
         self.metric_names = list(self.terms([], nothing, None, Totals(1, 1)))
 
     def totals(self, examples: Sequence[Tokens]) -> Totals:
-        spans = [span for example in examples for span in scored_in_prompt(example, self.method.scores_prompt)]
+        spans = [span for example in examples for span in scored_in_prompt(example, self.wanted.prompts)]
         tokens = sum(end - start for start, end in spans) + sum(len(example.answers[0]) for example in examples)
         sides = tuple(sum(side in example.sides for example in examples) for side in _SIDES)
         return Totals(len(examples), tokens, sides)
@@ -60,6 +60,7 @@ class Objective:
         each = {"loss": values * self._weights(batch, scored) if weighted else values, **(metrics or {})}
         if self.method.takes == "pairs":
             each["rewards/accuracies"] = (rewards[0] > rewards[1]).to(sums.dtype)
+            each["accuracy"] = (torch.sub(*sums.detach() / lengths).sign() + 1) / 2
         if self._balancing:
             each |= {"loss": each["loss"] + self._balancing * scored.imbalance, "aux_loss": scored.imbalance}
         terms = {name: values.sum() / totals.examples for name, values in each.items()}

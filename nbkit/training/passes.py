@@ -49,8 +49,12 @@ class Passes:
         """Accumulate the gradients of one step, and return its metrics."""
         return self._measure(step, learn=True)
 
-    def evaluate(self, held_out: Drawn, untrained: bool) -> dict[str, float]:
-        return self._measure(held_out, learn=False, untrained=untrained)
+    def evaluate(self, held_out: Drawn, untrained: bool) -> tuple[dict[str, float], list[float]]:
+        """The metrics, and the score of each answer of each example in turn."""
+        own: dict[int, list[float]] = {}
+        metrics = self._measure(held_out, learn=False, untrained=untrained, scores=own)
+        shares = collectives.gather([own.get(id(example), []) for example in held_out.examples])
+        return metrics, [score for found in zip(*shares, strict=True) for score in max(found, key=len)]
 
     def score_reference(self, examples: Sequence[Tokens]) -> None:
         """With full tuning, score these while the weights are still the reference. Every rank learns every score."""
@@ -85,7 +89,10 @@ class Passes:
         self._on_all_ranks([], work)
         self.weights.discard_gradients()
 
-    def _measure(self, drawn: Drawn, learn: bool, untrained: bool = False) -> dict[str, float]:
+    def _measure(
+        self, drawn: Drawn, learn: bool, untrained: bool = False, scores: dict[int, list[float]] | None = None
+    ) -> dict[str, float]:
+        """`scores` takes in those of this rank's examples, by their identity."""
         objective = self.objective
         totals = objective.totals(drawn.examples)
         if objective.surveys:
@@ -94,6 +101,8 @@ class Passes:
             totals = totals._replace(surveyed=found / len(surveyed))
 
         def terms(batch: list[Tokens], scored: Scored, reference: Tensor | None) -> Tensor:
+            if scores is not None:
+                scores.update(zip(map(id, batch), scored.answers.T.tolist(), strict=True))
             return torch.stack(list(objective.terms(batch, scored, reference, totals).values()))
 
         sums = self._add_up(drawn.examples, terms, len(objective.metric_names), untrained, learn)

@@ -1,6 +1,7 @@
 """The rules that both engines follow: what is logged, when to save, when to stop, and what a checkpoint needs."""
 
 import math
+import shutil
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -16,6 +17,7 @@ from nbkit.store import checkpoints
 from nbkit.store.checkpoints import Checkpoint
 from nbkit.store.events import Begin, Evaluated, Saved, Step
 from nbkit.store.folder import RunFolder
+from nbkit.store.progress import Progress
 from nbkit.system.files import remove_folder
 from nbkit.training import collectives
 from nbkit.training.reporter import Reporter, Restart
@@ -28,8 +30,8 @@ class Session:
 
     def __init__(self, folder: RunFolder, reporter: Reporter, deadline: float | None) -> None:
         self.folder, self.reporter = folder, reporter
-        self.config = folder.config()
         self.settings = Settings.load(folder.settings_file)
+        self.config = folder.config().replace(**{"learning_rate": self.settings.rate} if self.settings.rate else {})
         self.files = ModelFiles.load(folder.base_file)
         self.leader = collectives.rank() == 0
         self.draft = folder.checkpoints / ".draft"  # where the ranks write the next checkpoint
@@ -52,6 +54,7 @@ class Session:
         self._total_steps = total_steps
         settings = self.settings
         if self.leader:
+            self._announce_length(total_steps)
             self.reporter.events.write(Begin(step=self.first_step, total_steps=total_steps))
         device = "GPU" if collectives.device().type == "cuda" else "CPU rank"
         weights = "" if settings.quantization == "none" else f", {settings.quantization} weights"
@@ -89,6 +92,13 @@ class Session:
         """After every step, on every rank; it also sets `stopped`. Rank 0 decides, since clocks and disks differ."""
         due, self.stopped = map(bool, collectives.add_up(self._wishes(step) if self.leader else [0, 0]))
         return due or self.stopped
+
+    def has_room_for_last(self, size: int) -> bool:
+        """For the checkpoint that lets a finished run train longer, which is not worth failing over."""
+        fits = collectives.gather(self.leader and shutil.disk_usage(self.folder.path).free > size)[0]
+        if not fits:
+            self.reporter.note("The disk has no room for a last checkpoint, so training longer would redo some steps.")
+        return fits
 
     def open_checkpoint(self, size: int) -> Path:
         """The folder for the ranks to write about `size` bytes into, in all."""
@@ -140,8 +150,21 @@ class Session:
             f"{cause} Going on in fp32 from the last checkpoint.", replace(self.settings, precision="fp32", wide=False)
         )
 
+    def _announce_length(self, total_steps: int) -> None:
+        earlier = Progress(self.folder)
+        earlier.update()
+        if earlier.total_steps not in (None, total_steps):
+            redone = earlier.step - self.first_step
+            self.reporter.note(
+                f"The run now has {total_steps:,} steps, not {earlier.total_steps:,}. It keeps its optimiser's state "
+                f"and its reference. The schedule is stretched: from step {self.first_step + 1:,} the rate is that of "
+                "a run planned at this length."
+                + f" Its last {counted(redone, 'step')} had no checkpoint, and will be taken again."
+                * (redone > 0)
+            )
+
     def _wishes(self, step: int) -> list[float]:
-        if step >= self._total_steps:  # the result comes next, and nothing is left to resume
+        if step >= self._total_steps:  # the result comes next
             return [False, False]
         config = self.config
         due = bool(config.save_steps and step % config.save_steps == 0)

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import nbkit
-from nbkit.inference.evaluation import saved_evaluation
 from nbkit.store.folder import RunFolder
+from nbkit.store.saved_scores import saved_evaluation
 from nbkit.training import scorers
 from tests import tiny
 from tests.supervised import sides

@@ -82,7 +82,7 @@ def test_a_run_whose_machine_is_gone_resumes_from_its_mirror(hub, train, tmp_pat
 
     resumed = train()
     assert "Resuming after step 3" in notes(resumed)
-    assert resumed.metrics["step"].tolist() == [1, 2, 3, 4, 5, 6]
+    assert resumed.metrics["step"].tolist() == [1, 2, 3, 4, 5]
     assert (hub.root / "adapter" / "adapter_model.safetensors").exists()
     assert_same_weights(resumed, kept.resume(mirror_repo=None))
 

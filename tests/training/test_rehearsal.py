@@ -11,7 +11,7 @@ from nbkit.training.rehearsal import rehearse
     [
         ("trl", {"weight_decoy": 0.1}, "Did you mean weight_decay"),
         ("packed", {"optim": "adamw_nowhere"}, "was refused"),
-        ("packed", {"lr_scheduler_type": "reduce_lr_on_plateau"}, "follows a metric"),
+        ("packed", {"lr_scheduler_type": "reduce_lr_on_plateau", "eval_strategy": "epoch"}, "follows a metric"),
         ("packed", {"report_to": "diary"}, "`report_to` names 'diary'"),
         ("trl", {"learning_rate": 0.1}, "Use `learning_rate`"),
     ],

@@ -34,6 +34,16 @@ def read_hub(source: str, split: str | None, stream: bool) -> Iterator[Any]:
         raise _explained(error, source) from error
 
 
+def hub_splits(source: str) -> list[str]:
+    import datasets
+
+    repository, _, config = source.partition(":")
+    try:
+        return list(datasets.load_dataset(repository, config or None, streaming=True, token=hub_token()))
+    except Exception as error:
+        raise _explained(error, source) from error
+
+
 def _explained(error: Exception, source: str) -> DataError:
     said = str(error).strip().split("\nExample of usage")[0][:500]
     if "config" in said.lower() and isinstance(error, ValueError):

@@ -47,8 +47,7 @@ def files_of(path: Path, split: str | None, row_log: RowLog) -> list[Path]:
         return [path]
     try:
         if (path / SPLIT_LIST).is_file():  # a run's own copy of in-memory splits has one too, beside JSON Lines
-            listed = json.loads((path / SPLIT_LIST).read_bytes())["splits"]
-            return files_of(path / choose_split(split, listed, path.name), None, row_log)
+            return files_of(path / choose_split(split, folder_splits(path), path.name), None, row_log)
         if (path / "state.json").is_file() and (path / "dataset_info.json").is_file():
             import datasets
 
@@ -61,22 +60,33 @@ def files_of(path: Path, split: str | None, row_log: RowLog) -> list[Path]:
     files = data_files(path)
     if not files:
         raise DataError(f"The folder {path} holds no {_FORMATS} file. Check the path.")
-    groups: dict[str, list[Path]] = {}
-    for file in files:
-        parts = (*file.relative_to(path).parts[:-1], Path(file.name.removesuffix(".gz")).stem)
-        name = split if split in parts else next(filter(None, map(split_of, reversed(parts))), "")
-        groups.setdefault(name or "", []).append(file)
-    if not any("train" in name for name in groups) and "" in groups:
-        groups["train"] = groups.pop("")
+    groups = _by_split(path, files, split)
     chosen = groups[choose_split(split, [name for name in groups if name], path.name)]
     if len(files) > 1:
         left_out = [file for file in files if file not in chosen]
         row_log.note(
             f"Read from {path.name}: {_listed(chosen)}."
             + (" Row numbers run on from one file to the next." if len(chosen) > 1 else "")
-            + (f" Not read: {_listed(left_out)}; `split` selects others." if left_out else "")
+            + (f" Not trained on: {_listed(left_out)}; `split` selects others." if left_out else "")
         )
     return chosen
+
+
+def folder_splits(folder: Path) -> list[str]:
+    if (folder / SPLIT_LIST).is_file():
+        return list(json.loads((folder / SPLIT_LIST).read_bytes())["splits"])
+    return list(_by_split(folder, data_files(folder), None))
+
+
+def _by_split(folder: Path, files: list[Path], split: str | None) -> dict[str, list[Path]]:
+    groups: dict[str, list[Path]] = {}
+    for file in files:
+        parts = (*file.relative_to(folder).parts[:-1], Path(file.name.removesuffix(".gz")).stem)
+        name = split if split in parts else next(filter(None, map(split_of, reversed(parts))), "")
+        groups.setdefault(name or "", []).append(file)
+    if not any("train" in name for name in groups) and "" in groups:
+        groups["train"] = groups.pop("")
+    return groups
 
 
 def _listed(files: list[Path]) -> str:

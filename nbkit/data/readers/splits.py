@@ -7,7 +7,9 @@ from typing import NamedTuple
 from nbkit.errors import DataError
 
 _PART = re.compile(r"\s*([\w.-]*)\s*(?:\[\s*(-?\d+%?)?\s*:\s*(-?\d+%?)?\s*\])?\s*")
-_HELD_OUT = re.compile(r"(?<![a-z])(test|testing|validation|valid|val|dev|eval|evaluation)(?![a-z])")
+HELD_OUT_NAMES = ("validation", "valid", "val", "dev", "eval", "evaluation", "test", "testing")  # the fittest first
+TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
+_HELD_OUT = re.compile(rf"(?<![a-z])({'|'.join(HELD_OUT_NAMES)})(?![a-z])")
 
 
 class Slice(NamedTuple):
@@ -52,7 +54,7 @@ def choose_split(wanted: str | None, names: Collection[str], source: str) -> str
 def split_of(name: str) -> str | None:
     """The split that a file's or folder's name announces: train_prefs for train_prefs-00000-of-00002."""
     stem = re.sub(r"-\d+-of-\d+.*|[-_.]?\d+$", "", name.lower())
-    if re.search(r"(?<![a-z])train(ing)?(?![a-z])", stem):
+    if TRAINING.search(stem):
         return stem if re.fullmatch(r"train_(prefs|sft|gen)", stem) else "train"
     held_out = _HELD_OUT.search(stem)
     return held_out and (stem if re.fullmatch(r"test_(prefs|sft|gen)", stem) else held_out[1])

@@ -1,19 +1,68 @@
-"""Choosing the held-out pairs. Prompts recur, so all the pairs of a prompt go to the same side."""
+"""Choosing the held-out pairs: a validation set, or some of the data with all the pairs of a prompt on one side."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-_AUTO_SHARE = 0.05
+from nbkit.config import Config, has_first_defaults, method_of
+from nbkit.data.formats.reader import ExampleReader
+from nbkit.data.readers.validation_sets import validation_set
+from nbkit.data.report import describe_drops
+from nbkit.errors import DataError
+
 _AUTO_MOST = 200
+_AUTO_SHARE = 0.05
+_AUTO_ENOUGH = 100  # a verdict needs about so many, for which a small set gives up to a fifth
 _AUTO_LEAST_PAIRS = 10
 
 
-def held_out(prompt_keys: np.ndarray, fraction: float | str, seed: int) -> np.ndarray:
+class Held(NamedTuple):
+    table: Path
+    mask: np.ndarray
+    source: str  # empty if they come out of the training data
+
+
+def set_apart(
+    config: Config, tokenize: Callable[[ExampleReader], Any], trained_prompts: np.ndarray, warnings: list[str]
+) -> Held | None:
+    """The validation set, if there is one. One that was only found is sampled, and passed over if it is unreadable."""
+    given = config.eval_data is not None
+    try:
+        if not (found := validation_set(config)):
+            return None
+        reader = ExampleReader(*found, config.columns, None, method_of(config).takes)
+        tokens = tokenize(reader)
+    except DataError as error:
+        if given:
+            raise DataError(f"`eval_data` cannot be used. {error}") from None
+        warnings.append(f"No validation set could be read, so pairs are held out of the training data. {error}")
+        return None
+    name = f"the {found[1]} split of {reader.name}" if found[1] else reader.name
+    count = len(tokens.prompt_keys)
+    mask = np.ones(count, dtype=bool)
+    if not given and count > _AUTO_MOST:
+        mask = held_out(tokens.prompt_keys, _AUTO_MOST, config.seed) | (len(set(tokens.prompt_keys)) == 1)
+        warnings.append(f"Evaluation takes {mask.sum():,} of the {count:,} in {name}. `eval_data` would take all.")
+    if dropped := reader.row_log.drops() + tokens.row_log.drops():
+        warnings.append(f"Dropped from {name}: {describe_drops(dropped)}.")
+    warnings += [f"In {name}: {warning}" for warning in tokens.row_log.warnings()]
+    if seen := int(np.isin(tokens.prompt_keys[mask], trained_prompts).sum()):
+        warnings.append(f"{seen:,} prompts of {name} are also trained on, which flatters the verdict. Remove them.")
+    return Held(tokens.table, mask, name)
+
+
+def how_many(config: Config, count: int) -> int:
+    if config.eval_fraction != "auto":
+        return max(1, round(config.eval_fraction * count)) if config.eval_fraction else 0
+    least = 1 if has_first_defaults(config) else min(count // 5, _AUTO_ENOUGH)
+    return min(_AUTO_MOST, max(least, round(_AUTO_SHARE * count))) if count >= _AUTO_LEAST_PAIRS else 0
+
+
+def held_out(prompt_keys: np.ndarray, wanted: int, seed: int) -> np.ndarray:
     """A mask over the pairs. At least one prompt is always left to train on."""
     count = len(prompt_keys)
-    if isinstance(fraction, str):
-        wanted = min(_AUTO_MOST, max(1, round(_AUTO_SHARE * count))) if count >= _AUTO_LEAST_PAIRS else 0
-    else:
-        wanted = max(1, round(fraction * count)) if fraction else 0
     _, group_of, sizes = np.unique(prompt_keys, return_inverse=True, return_counts=True)
     held = np.zeros(len(sizes), dtype=bool)
     room = min(wanted, count - 1)

@@ -3,6 +3,7 @@
 import json
 from array import array
 from collections.abc import Mapping
+from functools import partial
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,9 @@ from nbkit.data.example import Tokens
 from nbkit.data.formats.messages import message, said, written_out
 from nbkit.data.formats.reader import ExampleReader
 from nbkit.data.length_figures import describe_lengths, describe_limits, length_bias
-from nbkit.data.report import DataReport, Span, describe_drops
+from nbkit.data.report import DataReport, Span
 from nbkit.data.tokenize.chat import Chat
-from nbkit.data.tokenize.holdout import held_out
+from nbkit.data.tokenize.holdout import Held, held_out, how_many, set_apart
 from nbkit.data.tokenize.prepared import examples_in
 from nbkit.data.tokenize.template_defaults import set_switches
 from nbkit.data.tokenize.thinking import Thinking
@@ -41,22 +42,26 @@ def prepare_data(config: Config, tokenizer_dir: Path, model_dir: Path, context: 
         warnings.append(f"`max_length` is beyond the model's context, so the limit is {limit:,} tokens.")
     try:
         chat.tokenizer.save_pretrained(into / "tokenizer")
-        tokens = tokenized(reader, chat, into / "tokenizer", limit, config.overlong == "cut")
-        dropped = reader.row_log.drops() + tokens.row_log.drops()
-        if not len(tokens.prompt_keys):
-            advice = " ".join(tokens.row_log.notes) or 'Check the answers, raise `max_length`, or set overlong="cut".'
-            raise DataError(f"Every row of {reader.name} was dropped: {describe_drops(dropped)}. {advice}")
-        held = held_out(tokens.prompt_keys, config.eval_fraction, config.seed)
-        table = datasets.Dataset.from_file(str(tokens.table))
+        tokenize = partial(
+            tokenized, chat=chat, tokenizer_dir=into / "tokenizer", limit=limit, cut=config.overlong == "cut"
+        )
+        tokens = tokenize(reader)
+        apart = set_apart(config, tokenize, tokens.prompt_keys, warnings)
+        held = held_out(tokens.prompt_keys, 0 if apart else how_many(config, len(tokens.prompt_keys)), config.seed)
+        scored = apart or Held(tokens.table, held, "")
         datasets.disable_progress_bars()
-        for name, mask in (("train", ~held), ("eval", held)):
+        for name, file, mask in (("train", tokens.table, ~held), ("eval", scored.table, scored.mask)):
             if mask.any():
-                table.select(np.flatnonzero(mask), keep_in_memory=True).save_to_disk(str(into / name))
+                rows = datasets.Dataset.from_file(str(file)).select(np.flatnonzero(mask), keep_in_memory=True)
+                rows.save_to_disk(str(into / name))
         write_json(into / "stop_ids.json", chat.stop_ids)
     except OSError as error:
         raise DataError(f"Cannot write the tokens ({error}). Free some disk, or point NBKIT_CACHE elsewhere.") from None
-    if config.eval_fraction and not held.any():
+    if config.eval_fraction and not scored.mask.any():
+        if config.keep == "best" or config.patience:
+            raise DataError("`keep` and `patience` need held-out pairs, and there are too few. Give `eval_data`.")
         warnings.append("There are too few different prompts to hold any out, so there is no evaluation.")
+    table = datasets.Dataset.from_file(str(tokens.table))
     preferred = np.flatnonzero(table.data["row"].to_numpy() == reader.sample_row)
     is_plain = not (reader.holding and preferred.size)
     (sample,) = examples_in(table[[int(held.argmin() if is_plain else preferred[0])]])
@@ -65,8 +70,9 @@ def prepare_data(config: Config, tokenizer_dir: Path, model_dir: Path, context: 
         layout=reader.layout.name,
         unit="tokens",
         train_count=int((~held).sum()),
-        eval_count=int(held.sum()),
-        dropped=dropped,
+        eval_count=int(scored.mask.sum()),
+        eval_source=scored.source,
+        dropped=reader.row_log.drops() + tokens.row_log.drops(),
         max_length=limit,
         cut_count=tokens.row_log.totals.get(CUT, 0),
         limits=describe_limits(tokens.lengths, limit),

@@ -20,6 +20,7 @@ from filelock import FileLock
 from nbkit.data.example import Conversation
 from nbkit.data.formats.messages import said
 from nbkit.data.formats.reader import ExampleReader
+from nbkit.data.report import describe_drops
 from nbkit.data.row_log import RowLog
 from nbkit.data.tokenize.chat import Chat
 from nbkit.data.tokenize.encoder import Encoder
@@ -42,6 +43,15 @@ class Tokenized(NamedTuple):
 
 def tokenized(reader: ExampleReader, chat: Chat, tokenizer_dir: Path, limit: int | None, cut: bool) -> Tokenized:
     """`tokenizer_dir` holds `chat`'s tokenizer as saved."""
+    tokens = _cached(reader, chat, tokenizer_dir, limit, cut)
+    if not len(tokens.prompt_keys):
+        dropped = describe_drops(reader.row_log.drops() + tokens.row_log.drops())
+        advice = " ".join(tokens.row_log.notes) or 'Check the answers, raise `max_length`, or set overlong="cut".'
+        raise DataError(f"Every row of {reader.name} was dropped: {dropped}. {advice}")
+    return tokens
+
+
+def _cached(reader: ExampleReader, chat: Chat, tokenizer_dir: Path, limit: int | None, cut: bool) -> Tokenized:
     key = _key(reader, chat, tokenizer_dir, limit, cut)
     again = key.copy()
     deque(_hashed(reader, key), maxlen=0)

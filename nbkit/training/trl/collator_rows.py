@@ -8,7 +8,7 @@ from datasets import Dataset
 from nbkit.data.example import Tokens
 from nbkit.data.tokenize.prepared import examples_in
 
-_IGNORED = -100
+IGNORED = -100
 Row = dict[str, Any]
 Converter = Callable[[Tokens], Iterator[Row]]
 
@@ -37,13 +37,13 @@ def paired_with_labels(example: Tokens) -> Iterator[Row]:
     for side, answer in example.sides.items():
         row[f"{side}_input_ids"] = prompt + answer
         row[f"{side}_attention_mask"] = [1] * (len(prompt) + len(answer))
-        row[f"{side}_labels"] = [_IGNORED] * len(prompt) + answer
+        row[f"{side}_labels"] = [IGNORED] * len(prompt) + answer
     yield row
 
 
 def single(example: Tokens) -> Iterator[Row]:
     prompt, answer = example.prompt, example.answers[0]
-    labels = [_IGNORED] * len(prompt) + answer
+    labels = [IGNORED] * len(prompt) + answer
     for start, end in example.earlier:
         labels[start:end] = prompt[start:end]
     yield {"input_ids": prompt + answer, "labels": labels}

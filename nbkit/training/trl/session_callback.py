@@ -4,24 +4,44 @@ import math
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerCallback
 
 from nbkit.model.adapters import trainable
+from nbkit.model.precision import autocast
 from nbkit.system.files import remove_folder
+from nbkit.training import collectives
 from nbkit.training.callback import numbers
+from nbkit.training.scorers import PlainScorer
 from nbkit.training.session import Session
+from nbkit.training.validation import Validation
 
 # Trainer skips a step that overflows and halves the loss scale, from 65,536. After this many, it is below 1.
 _MAX_SKIPPED_STEPS = 17
 
 
+class NothingLeft(Exception):
+    """The checkpoint is the run's last. Trainer has loaded it, and would take a step before it looked."""
+
+
 class SessionCallback(TrainerCallback):
-    def __init__(self, session: Session, model: Any) -> None:
-        self._session, self._model = session, model
+    def __init__(self, session: Session, model: Any, validation: Validation) -> None:
+        """Make it while the model has its starting weights."""
+        self._session, self._model, self._validation = session, model, validation
         self._skipped = 0
         self._tokens = 0.0
+        self._size = 12 * sum(parameter.numel() for parameter in trainable(model).values())  # of a checkpoint
+        if validation.examples:
+            session.reporter.phase("evaluating")
+            validation.base = self._scores()
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(self, args: Any, state: Any, control: Any, lr_scheduler: Any = None, **_: Any) -> None:
+        if state.global_step >= state.max_steps or self._validation.gave_up:
+            raise NothingLeft
+        if state.global_step and isinstance(lr_scheduler, LambdaLR):  # the saved rate is 0 if the run had ended there
+            lr_scheduler.last_epoch -= 1
+            lr_scheduler.step()
         self._session.start_training()
         if args.eval_on_start:
             self._session.reporter.phase("evaluating")
@@ -36,14 +56,21 @@ class SessionCallback(TrainerCallback):
             self._session.reporter.measure(self._model, optimizer)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        control.should_log, control.should_save = True, self._session.should_save(state.global_step)
-        control.should_training_stop |= self._session.stopped
+        session, step = self._session, state.global_step
+        control.should_log, control.should_evaluate = True, self._validation.is_due(step)
+        control.should_save = session.should_save(step) or (
+            step >= state.max_steps and session.has_room_for_last(self._size)
+        )
+        control.should_training_stop |= session.stopped
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_evaluate = False
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         session, step = self._session, state.global_step
         metrics = numbers(logs)
         if "eval_loss" in metrics:
-            session.log_evaluation(step, metrics)
+            self._validation.take(step, metrics, self._scores() if step else self._validation.base)
         if "loss" not in metrics:
             return
         counted, self._tokens = self._tokens, metrics.get("num_tokens", 0)
@@ -52,10 +79,15 @@ class SessionCallback(TrainerCallback):
         allowed = _MAX_SKIPPED_STEPS if args.fp16 else 0
         session.check_finite(step, metrics["loss"], self._skipped <= allowed)
         if control.should_save:  # Trainer saves right after it logs
-            session.open_checkpoint(12 * sum(parameter.numel() for parameter in trainable(self._model).values()))
+            session.open_checkpoint(self._size)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if state.global_step < state.max_steps:
+        if self._validation.gave_up and not control.should_training_stop:
+            control.should_training_stop = True
+            if not control.should_save and self._session.has_room_for_last(self._size):
+                control.should_save = True
+                self._session.open_checkpoint(self._size)
+        elif state.global_step < state.max_steps:
             self._session.start_training()
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -64,3 +96,14 @@ class SessionCallback(TrainerCallback):
             # With TRL's copy of the starting adapter there, Trainer would resume that one and not the trained one.
             remove_folder(written / "ref")
         self._session.commit_checkpoint(state.global_step, written)
+
+    def _scores(self) -> list[float]:
+        """Of each held-out answer, which TRL's evaluation does not give."""
+        device, ranks, examples = collectives.device(), collectives.world_size(), self._validation.examples
+        scorer, own = PlainScorer(self._model.eval(), device), []
+        with torch.no_grad(), autocast(device, self._session.settings.precision):
+            for example in examples[collectives.rank() :: ranks]:
+                own.append(scorer([example])[:, 0].tolist())
+                self._session.reporter.pulse()
+        shares = collectives.gather(own)
+        return [score for place in range(len(examples)) for score in shares[place % ranks][place // ranks]]

@@ -1,7 +1,9 @@
-"""TRL's own trainers, unmodified, on a model that is already placed."""
+"""TRL's own trainers, on a model that is already placed."""
 
+import contextlib
 import copy
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,7 +22,8 @@ from nbkit.training.arguments import build_arguments, check_loss_scaling, least_
 from nbkit.training.result import save_result
 from nbkit.training.session import Session
 from nbkit.training.trl import collator_rows
-from nbkit.training.trl.session_callback import SessionCallback
+from nbkit.training.trl.session_callback import NothingLeft, SessionCallback
+from nbkit.training.validation import Validation
 
 
 class _Trainer(NamedTuple):
@@ -28,6 +31,16 @@ class _Trainer(NamedTuple):
     arguments: Any
     rows: collator_rows.Converter
     options: Callable[[Config], dict[str, Any]]
+
+
+class _OrpoOnAnswers(ORPOTrainer):
+    """TRL's likelihood term always covers the prompt."""
+
+    def concatenated_forward(self, model: Any, batch: dict[str, Any]) -> tuple[Any, ...]:
+        outputs = list(super().concatenated_forward(model, batch))
+        lengths = (batch["chosen_labels"][:, 1:] != collator_rows.IGNORED).sum(1)
+        outputs[4] = -(outputs[0] * lengths).sum() / lengths.sum()  # from each chosen answer's mean log-probability
+        return tuple(outputs)
 
 
 def _preference_options(config: Config) -> dict[str, Any]:
@@ -64,12 +77,18 @@ def arguments_class(config: Config) -> Any:
 
 def train(session: Session, model: Any) -> None:
     trainer = _build_trainer(session, model)
-    session.begin(trainer.args.max_steps)
-    trainer.train(resume_from_checkpoint=session.resumed and str(session.resumed.path))
-    save_result(session, model)
-    if not session.stopped and trainer.eval_dataset is not None:
+    steps, epoch_steps = trainer.args.max_steps, math.ceil(len(trainer.train_dataset) / session.config.batch_size)
+    session.begin(steps)
+    validation = Validation(session, steps, epoch_steps, lambda: save_result(session, model))
+    trainer.add_callback(SessionCallback(session, model, validation))
+    with contextlib.suppress(NothingLeft):
+        trainer.train(resume_from_checkpoint=session.resumed and str(session.resumed.path))
+
+    def evaluate() -> None:
         session.reporter.phase("evaluating")
         trainer.evaluate()
+
+    validation.finish(trainer.state.global_step, evaluate)
 
 
 def _build_trainer(session: Session, model: Any) -> Any:
@@ -78,6 +97,8 @@ def _build_trainer(session: Session, model: Any) -> Any:
     per_device, accumulation = _batch_split(session)
     splits = [load_split(folder.data, name) for name in ("train", "eval")]
     trainer_class, kind, rows, own_options = _TRAINERS[str(method_of(config).trainer)]
+    if trainer_class is ORPOTrainer and not resolved(config).train_on_prompt:
+        trainer_class = _OrpoOnAnswers
     data, held_out = (split and collator_rows.trl_dataset(split, rows, per_device, config.seed) for split in splits)
     known = {field.name for field in dataclasses.fields(kind)}
     options = {
@@ -88,7 +109,7 @@ def _build_trainer(session: Session, model: Any) -> Any:
         "bf16": settings.precision == "bf16",
         # nbkit sets recomputation layer by layer. transformers 5.23 renamed the argument.
         "activation_checkpointing" if "activation_checkpointing" in known else "gradient_checkpointing": False,
-        "eval_strategy": "steps" if held_out and "eval_steps" in config.trainer_args else "no",
+        "eval_strategy": "no",  # the callback asks for each evaluation
         # Calling evaluate() first instead would mark the model as prepared, and train() would then leave DDP out.
         "eval_on_start": bool(held_out) and not session.resumed,
         "save_strategy": "no",  # the callback asks for each checkpoint
@@ -111,7 +132,6 @@ def _build_trainer(session: Session, model: Any) -> Any:
         processing_class=AutoTokenizer.from_pretrained(
             folder.data / "tokenizer", trust_remote_code=config.trust_remote_code
         ),
-        callbacks=[SessionCallback(session, model)],
         **reference,
     )
     for parameter in trainable(model).values():  # TRL narrows a quantised model's adapter to bf16

@@ -24,7 +24,8 @@ class Chart:
 _CHARTS = (
     Chart("Loss", (("loss", "train", "blue"),)),
     Chart("Reward margin", (("rewards/margins", "train", "blue"),)),
-    Chart("Accuracy", (("rewards/accuracies", "train", "blue"),), is_share=True),
+    Chart("Accuracy", (("accuracy", "train", "blue"),), is_share=True),
+    Chart("Reward accuracy", (("rewards/accuracies", "train", "blue"),), is_share=True),
     Chart("Log-probability", (("logps/chosen", "chosen", "teal"), ("logps/rejected", "rejected", "violet"))),
 )
 
@@ -32,6 +33,8 @@ _CHARTS = (
 def charts(run: Snapshot, curves: Curves, as_images: bool = False) -> str:
     """A chart for each metric that the method reports."""
     drawn = []
+    if "accuracy" in curves:  # the trl engine has only its own kind
+        curves = {name: points for name, points in curves.items() if name != "rewards/accuracies"}
     for chart in _CHARTS:
         if any(name in curves for name, _, _ in chart.lines):
             svg = _svg(chart, run, curves, as_images)

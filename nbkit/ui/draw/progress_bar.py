@@ -2,7 +2,9 @@
 
 from nbkit.formatting import MISSING, format_duration, number
 from nbkit.ui.draw.markup import bar, block, figures, muted, notice, text
+from nbkit.ui.draw.verdict_html import verdict
 from nbkit.ui.panel.snapshot import Snapshot
+from nbkit.ui.panel.summary_text import verdict_time
 
 
 def title(run: Snapshot) -> str:
@@ -40,7 +42,7 @@ def progress(run: Snapshot) -> str:
 
 
 def notes(run: Snapshot) -> str:
-    return "".join(notice(note.level, note.text) for note in run.notes)
+    return verdict(run.verdict, verdict_time(run)) + "".join(notice(note.level, note.text) for note in run.notes)
 
 
 def _duration(seconds: float | None) -> str:

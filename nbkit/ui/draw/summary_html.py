@@ -7,13 +7,15 @@ from nbkit.ui.draw import markup, progress_bar
 from nbkit.ui.draw.charts import charts
 from nbkit.ui.draw.markup import block, facts, fold, notice
 from nbkit.ui.draw.result_page import page
+from nbkit.ui.draw.verdict_html import verdict
 from nbkit.ui.panel import summary_text
 from nbkit.ui.panel.snapshot import Snapshot
 
 
 def summary(run: Snapshot, curves: Curves, folds: Sequence[str] = (), log: Sequence[str] = ()) -> str:
     """`folds` are further parts as HTML, such as the data report."""
-    parts = [progress_bar.title(run), facts([("Result", summary_text.headline(run)), *summary_text.details(run)])]
+    parts = [progress_bar.title(run), verdict(run.verdict, summary_text.verdict_time(run))]
+    parts.append(facts([("Result", summary_text.headline(run)), *summary_text.details(run)]))
     parts += [notice("warning", note.text) for note in run.notes if note.level == "warning"]
     if run.failure:
         parts.append(notice("error", run.failure.message))

@@ -40,7 +40,7 @@ class Panel:
         self._title.value = progress_bar.title(run)
         self._progress.value = progress_bar.progress(run)
         self._memory.value = memory(self._sampler.sample(events.ranks), plan.peak_bytes if plan else None)
-        if self._is_new("notes", run.notes):
+        if self._is_new("notes", (run.notes, run.verdict, run.status)):
             self._notes.value = progress_bar.notes(run)
         if self._is_new("charts", (run.step, events.rewinds, run.evaluations)):
             self._charts.value = charts(run, reader.series.update(events))

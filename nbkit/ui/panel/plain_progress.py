@@ -19,8 +19,10 @@ _SHORTEST_GAP, _LONGEST_GAP = 5.0, 60.0  # seconds between progress lines; they 
 def metrics_text(row: Row, prefix: str = "") -> list[str]:
     shown = (
         ("loss", "loss", number),
-        ("margin", "rewards/margins", number),
-        ("accuracy", "rewards/accuracies", percent),
+        ("reward margin", "rewards/margins", number),
+        ("accuracy", "accuracy", percent)
+        if f"{prefix}accuracy" in row
+        else ("reward accuracy", "rewards/accuracies", percent),
     )
     return [f"{label} {show(row[prefix + name])}" for label, name, show in shown if prefix + name in row]
 

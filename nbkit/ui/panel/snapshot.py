@@ -6,6 +6,7 @@ from pathlib import Path
 from nbkit.jobs.job import Status
 from nbkit.settings import Settings
 from nbkit.store.events import Failure, Note, Row
+from nbkit.verdicts.verdict import Verdict
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,9 @@ class Snapshot:
     tokens_per_second: float | None = None
     latest: Row = field(default_factory=dict)
     evaluations: tuple[Row, ...] = ()
+    verdict: Verdict | None = None
+    judged_step: int = 0  # the step that the verdict is about
+    kept_step: int | None = None  # the result's, with `keep="best"`
     checkpoint: int | None = None
     notes: tuple[Note, ...] = ()
     result: Path | None = None

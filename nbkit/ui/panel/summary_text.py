@@ -1,13 +1,16 @@
 """What a run came to."""
 
+import math
+
 from nbkit.formatting import counted, format_duration, format_size, number, percent
 from nbkit.system.secrets import plain
 from nbkit.ui.panel.snapshot import Snapshot
 
 _HELD_OUT = (
     ("Held-out loss", "eval_loss", number),
-    ("Held-out accuracy", "eval_rewards/accuracies", percent),
-    ("Held-out margin", "eval_rewards/margins", number),
+    ("Held-out accuracy", "eval_accuracy", percent),
+    ("Held-out margin", "eval_margin", number),
+    ("Held-out reward accuracy", "eval_rewards/accuracies", percent),
 )
 
 
@@ -33,8 +36,8 @@ def _scores(run: Snapshot) -> list[tuple[str, str]]:
     """Each held-out score before and after training, as far as it was measured."""
     rows = []
     for label, name, show in _HELD_OUT:
-        measured = [row for row in run.evaluations if name in row]
-        if not measured:
+        measured = [row for row in run.evaluations if name in row and row["step"] <= (run.kept_step or math.inf)]
+        if not measured or ("rewards" in name and "eval_accuracy" in measured[0]):  # it is for runs that have no other
             continue
         first, last = measured[0], measured[-1]
         text = show(last[name])
@@ -48,6 +51,13 @@ def _scores(run: Snapshot) -> list[tuple[str, str]]:
     if "loss" in run.latest:
         rows.append(("Last training loss", number(run.latest["loss"])))
     return rows
+
+
+def verdict_time(run: Snapshot) -> str:
+    """Where the verdict is not simply the last step's."""
+    if run.kept_step:
+        return f"at step {run.kept_step:,}, kept as the best,"
+    return "" if run.judged_step == run.step and run.status == "finished" else f"at step {run.judged_step:,},"
 
 
 def _peaks(run: Snapshot) -> list[tuple[str, str]]:
@@ -77,6 +87,8 @@ def summary_text(run: Snapshot, warnings: bool = True) -> str:
     rows = details(run)
     width = max((len(label) for label, _ in rows), default=0)
     lines = [f"{run.title}: {headline(run)}", *(f"  {label:{width}}  {value}" for label, value in rows)]
+    if run.verdict:
+        lines.append(str(run.verdict).replace(": ", f": {verdict_time(run)} ".replace("  ", " "), 1))
     lines += [f"Warning: {note.text}" for note in run.notes if warnings and note.level == "warning"]
     lines += filter(None, [run.failure.message if run.failure else None, next_step(run)])
     return plain("\n".join(lines))

@@ -22,8 +22,8 @@ _RESULTS = {
     "eval_loss": ("Held-out loss", number),
     "eval_rewards/accuracies": ("Reward accuracy", percent),
     "eval_rewards/margins": ("Reward margin", number),
-    "accuracy": ("Evaluated accuracy", percent),
-    "margin": ("Evaluated margin", number),
+    "accuracy": ("Accuracy", percent),
+    "margin": ("Margin", number),
 }
 
 
@@ -54,7 +54,10 @@ class Comparison:
 
 def _results(entry: Entry) -> dict[str, float | None]:
     measures = {name: getattr(entry.evaluation, name, None) for name in ("accuracy", "margin")}
-    found = entry.held_out | {name: measure.tuned.value for name, measure in measures.items() if measure}
+    found = entry.held_out | {
+        name: entry.held_out[f"eval_{name}"] for name in measures if f"eval_{name}" in entry.held_out
+    }
+    found |= {name: measure.tuned.value for name, measure in measures.items() if measure}
     return {name: found.get(name) for name in _RESULTS}
 
 

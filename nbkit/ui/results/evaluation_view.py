@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nbkit.formatting import abridged, counted
-from nbkit.inference.evaluation import Measures, as_row
-from nbkit.inference.verdict import cell, measure_rows, verdict
 from nbkit.system.secrets import plain
 from nbkit.ui.draw.markup import block, fold, muted, notice, text
 from nbkit.ui.draw.result_page import page, reply, said, table, text_table
+from nbkit.ui.draw.verdict_html import verdict
+from nbkit.verdicts.measures import Measures, as_row
+from nbkit.verdicts.verdict import Verdict, cell, judge, measure_rows
 
 _SHOWN_CHARACTERS = 1200
 _KEY = "A score is an answer's mean log-probability per token. In brackets are 95% intervals."
@@ -17,6 +18,10 @@ _KEY_FOR_PAIRS = " Accuracy is how often the chosen answer scores higher, and ma
 
 class Evaluation(Measures):
     """The measures, which show themselves in a notebook or as text."""
+
+    @property
+    def verdict(self) -> Verdict:
+        return judge(self)
 
     def __repr__(self) -> str:
         return _as_text(self)
@@ -38,7 +43,7 @@ def _remarks(found: Measures) -> list[str]:
 
 def _as_text(found: Measures) -> str:
     rows = [[label, *(" ".join(parts) for parts in cells)] for label, cells in measure_rows(found)]
-    lines = [f"{_title(found)}. {verdict(found)}", text_table([["", "Base", "Tuned", "Change"], *rows])]
+    lines = [f"{_title(found)}. {judge(found)}", text_table([["", "Base", "Tuned", "Change"], *rows])]
     lines += [*_remarks(found), _KEY, *(f"Warning: {note}" for note in found.notes)]
     return plain("\n".join(lines))
 
@@ -56,7 +61,7 @@ def _as_html(found: Measures, worst: Sequence[Mapping[str, Any]]) -> str:
     )
     return page(
         block("title", "<b>Before and after</b>", muted(_title(found))),
-        block("verdict", text(verdict(found))),
+        verdict(judge(found)),
         table(("", "Base", "Tuned", "Change"), rows),
         block("footnote", muted(key)),
         *(notice("warning", note) for note in found.notes),

@@ -106,7 +106,7 @@ def test_a_folder_reads_its_training_files_in_order(tmp_path):
     write(tmp_path / "data/test_prefs-00000-of-00001.parquet", numbered(1, 9))
     pairs = load_pairs(tmp_path)
     assert (prompts(pairs), pairs.rows) == (["Q0", "Q1", "Q2"], [1, 2, 3])
-    assert "Not read: test_prefs" in pairs.warnings[0]
+    assert "Not trained on: test_prefs" in pairs.warnings[0]
     assert prompts(load_pairs(tmp_path, "test_prefs")) == ["Q9"]
 
 

@@ -69,6 +69,7 @@ def gradients(model):
 
 
 def packed_step(architecture, config, pairs, recompute=0, rows="shared", mismatched=None):
+    config = config.replace(train_on_prompt=True) if config.method == "orpo" else config  # as TRL has it
     model = tuned_model(architecture, config).train()
     start, scorer = StartingWeights(model, False), PackedScorer(model, "fp32")
     objective = Objective(config, balancing_weight(model.config, method_of(config)))

@@ -115,12 +115,14 @@ def load_both_ways(folder, strategy, lora_r=4, quantization="none", precision="f
 
     from nbkit.model.adapters import make_trainable
     from nbkit.model.loading import load_base
+    from nbkit.planning.limits import check_shardable
     from nbkit.training.packed.probe import why_not_packable
     from nbkit.training.worker import load_sharded
 
     config, files = nbkit.Config(model=folder, data="unused", lora_r=lora_r), ModelFiles(str(folder), folder)
     settings = Settings("packed", strategy, quantization, precision, 2, 2048, 2, 0, offload=False, probe=False)
     try:
+        check_shardable(config, settings, files)
         shards = load_sharded(config, settings, files, TrainingArguments(folder / "unused", use_cpu=True))
     except nbkit.ConfigError as error:
         return str(error)

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from nbkit.inference.intervals import mean, share, share_change
+from nbkit.verdicts.intervals import mean, share, share_change
 
 
 @pytest.mark.parametrize(

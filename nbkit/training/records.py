@@ -1,0 +1,53 @@
+"""Examples and their scores, as the records that measures are made from."""
+
+import hashlib
+from collections.abc import Sequence
+
+from nbkit.config import Config
+from nbkit.data.example import Tokens
+from nbkit.data.tokenize.chat import ASKED, QUESTION, Chat
+from nbkit.data.tokenize.templates import load_chat
+from nbkit.store.folder import RunFolder
+from nbkit.verdicts.measures import Record
+
+
+def as_records(examples: Sequence[Tokens], base: Sequence[float], tuned: Sequence[float]) -> list[Record]:
+    """The scores are log-probabilities, one for each answer of each example in turn."""
+    before, after = iter(base), iter(tuned)
+    return [
+        {
+            "row": example.row,
+            "group": prompt_key(example.prompt),
+            "tokens": {side: len(answer) for side, answer in example.sides.items()},
+            "base": {side: next(before) for side in example.sides},
+            "tuned": {side: next(after) for side in example.sides},
+        }
+        for example in examples
+    ]
+
+
+def with_texts(records: list[Record], examples: Sequence[Tokens], chat: Chat) -> list[Record]:
+    """Without what the template puts around every prompt."""
+
+    def decode(ids: list[int]) -> str:
+        return chat.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def texts(example: Tokens) -> dict[str, str]:
+        answers = {side: decode(example.sides.get(side, [])).strip() for side in ("chosen", "rejected")}
+        return {"prompt": decode(example.prompt).removeprefix(opening).removesuffix(cue).strip(), **answers}
+
+    (question,) = chat.encode([chat.render([ASKED], open_answer=True)])
+    opening, _, cue = decode(question).partition(QUESTION)
+    return [record | {"text": texts(example)} for record, example in zip(records, examples, strict=True)]
+
+
+def result_chat(folder: RunFolder) -> Chat:
+    """The result's tokenizer has the run's overrides in it already."""
+    config, result = folder.config(), folder.result()
+    return load_chat(
+        Config(model=config.model, data="none", trust_remote_code=config.trust_remote_code), result, result
+    )
+
+
+def prompt_key(ids: list[int]) -> str:
+    return hashlib.blake2b(repr(ids).encode(), digest_size=8).hexdigest()

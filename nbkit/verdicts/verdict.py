@@ -1,0 +1,130 @@
+"""Whether training made the model better, and what went wrong, in the words of the panel, the summary and the card."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Literal
+
+from nbkit.formatting import counted
+from nbkit.verdicts.intervals import Estimate
+from nbkit.verdicts.measures import Measures
+
+Cell = tuple[str, str]  # a value and its interval
+Word = Literal["better", "worse", "not shown"]
+
+_LEAST, _FEW = 10, 30  # prompts: below the first an interval cannot be trusted, and below the second it is wide
+_STILL = 0.1  # a whole answer's log-probability; its probability has then changed by about a tenth
+_FALL, _COLLAPSE = -0.1, -1.0  # of a token's log-probability
+
+
+@dataclass(frozen=True)
+class Verdict:
+    word: Word
+    text: str  # a sentence with the word and the figures
+    gain: Estimate | None = None  # see `Measures.gain`
+    problems: tuple[str, ...] = ()  # each with a next step
+
+    def __str__(self) -> str:
+        return "\n".join([self.text, *self.problems])
+
+
+UNJUDGED = Verdict("not shown", "Not shown: no pairs were held out. `run.evaluate(data)` gives a verdict on others.")
+
+
+def judge(found: Measures, others: Sequence[str] = ()) -> Verdict:
+    """`others` are problems that the scores alone do not show."""
+    gain, prompts = found.gain, len({record["group"] for record in found.records})
+    word: Word = "better" if gain.low > 0 else "worse" if gain.high < 0 else "not shown"
+    collapsed = word == "better" and found.chosen and found.chosen.change.value < _COLLAPSE
+    if prompts < _LEAST or found.movement < _STILL or collapsed:
+        word = "not shown"
+    problems = [*_problems(found, word), *others]
+    if prompts < _FEW:
+        problems.append(
+            f"{counted(prompts, 'prompt')} {'is' if prompts == 1 else 'are'} too few to show "
+            f"{'anything' if prompts < _LEAST else 'more than a large change'}. Evaluate on 100 or more."
+        )
+    if not problems and word != "better":
+        problems.append(_NEXT_STEPS[word])
+    return Verdict(word, f"{word.capitalize()}: {_figures(found)}", gain, tuple(problems))
+
+
+_NEXT_STEPS = {
+    "worse": "Check that the chosen and rejected answers are the right way round, or lower `learning_rate`.",
+    "not shown": "Any gain is within the noise. Train on more pairs or for longer, or evaluate on more.",
+}
+
+
+def _figures(found: Measures) -> str:
+    value, interval = cell(found.gain, "+.3f")
+    change = f"changed by {value}" + f" (95% interval {interval[1:-1]})" * bool(interval)
+    if not found.accuracy:
+        what = "good answers' lead over bad ones" if found.rejected else "answers' score"
+        return f"on {counted(len(found), 'example')}, the {what} {change}."
+    before, after = found.accuracy.base.value, found.accuracy.tuned.value
+    return f"on {counted(len(found), 'pair')}, the margin {change}, and accuracy went from {before:.0%} to {after:.0%}."
+
+
+def _problems(found: Measures, word: Word) -> Iterator[str]:
+    if found.movement < _STILL:
+        yield "The model hardly moved: the rate was too low, or the run too short. Try 5 times the `learning_rate`."
+        return
+    chosen, rejected = found.chosen, found.rejected
+    if chosen and rejected and max(chosen.change.high, rejected.change.high) < 0:  # noqa: SIM102
+        if word != "better" or chosen.change.value < _FALL:  # a slight fall is how DPO usually gains
+            yield (
+                f"Both answers' scores fell, the chosen by {-chosen.change.value:.2f} a token, so the model may now "
+                "write neither. Lower `learning_rate`, use ORPO, or give DPO an `sft_weight`."
+            )
+    if favoured := _favoured_length(found):
+        yield (
+            f"The model learnt length alone: it gains where the chosen answer is the {favoured}, and loses where it "
+            "is not. Add pairs whose answers are of like length."
+        )
+
+
+def _favoured_length(found: Measures) -> str | None:
+    gains = {}
+    for name, sign in (("longer", 1), ("shorter", -1)):
+        pairs = [one for one in found.records if len(one["tokens"]) == 2]
+        pairs = [one for one in pairs if sign * (one["tokens"]["chosen"] - one["tokens"]["rejected"]) > 0]
+        if len(pairs) < _LEAST // 2:
+            return None
+        gains[name] = Measures("", pairs).gain
+    lost, won = sorted(gains, key=lambda name: gains[name].value)
+    return won if max(gains[lost].high, 0) < gains[won].low and gains[lost].value < 0 else None
+
+
+def overfitting(steps: Sequence[Mapping[str, float]], evaluations: Sequence[Mapping[str, float]]) -> list[str]:
+    """From a run's metrics so far: its training loss fell, and the held-out loss rose or stayed far behind."""
+    part = max(len(steps) // 4, 1)
+    early, late = (fmean(row["loss"] for row in rows) if rows else 0 for rows in (steps[:part], steps[-part:]))
+    losses = [row["eval_loss"] for row in evaluations]
+    repeated = steps and steps[-1].get("epoch", 0) > 1
+    if not (late < 0.9 * early and (losses[-1] > 1.05 * min(losses) or (repeated and losses[-1] > 2 * late))):
+        return []
+    return [
+        f"It overfitted: the training loss fell to {late:.3g}, and the held-out loss is {losses[-1]:.3g}. Train for "
+        'fewer `epochs` or on more pairs, or set `keep="best"`.'
+    ]
+
+
+def measure_rows(found: Measures) -> list[tuple[str, list[Cell]]]:
+    """Each measure's label, and its base, tuned and change."""
+    measures = (
+        ("Accuracy", found.accuracy, ".0%"),
+        ("Margin", found.margin, ".3f"),
+        ("Chosen score", found.chosen, ".3f"),
+        ("Rejected score", found.rejected, ".3f"),
+    )
+    return [
+        (label, [cell(measure.base, form), cell(measure.tuned, form), cell(measure.change, f"+{form}")])
+        for label, measure, form in measures
+        if measure
+    ]
+
+
+def cell(estimate: Estimate, form: str) -> Cell:
+    value, low, high = (format(number, form).replace("-", "−") for number in estimate)
+    return value, f"({low} to {high})" if math.isfinite(estimate.low) else ""

@@ -1,0 +1,90 @@
+"""Which pairs a run is evaluated on."""
+
+import json
+
+import pytest
+
+from nbkit import Config, ConfigError, DataError
+from nbkit.data.readers.validation_sets import validation_set
+from nbkit.data.tokenize.holdout import how_many
+from nbkit.data.tokenize.prepare import prepare_data
+from tests import tiny
+
+PAIRS = tiny.pairs(260)
+
+
+def write(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+@pytest.fixture
+def report(tiny_model, tmp_path):
+    return lambda **fields: prepare_data(
+        Config(model=tiny_model, **fields), tiny_model, tiny_model, None, tmp_path / "o"
+    )
+
+
+@pytest.mark.parametrize(("count", "now", "at_first"), [(9, 0, 0), (100, 20, 5), (1000, 100, 50), (9000, 200, 200)])
+def test_how_many_are_held_out_now_and_in_a_config_of_the_first_release(count, now, at_first, tmp_path):
+    (tmp_path / "old.yaml").write_text("{version: 1, model: m, data: d}")
+    assert how_many(Config(model="m", data="d"), count) == now
+    assert how_many(Config.load(tmp_path / "old.yaml"), count) == at_first
+
+
+@pytest.mark.parametrize(
+    ("names", "data", "found"),
+    [
+        (["train.jsonl", "valid.jsonl", "test.jsonl"], "train.jsonl", "valid.jsonl"),
+        (["dpo_Train.jsonl", "dpo_Val.jsonl", "val.jsonl"], "dpo_Train.jsonl", "dpo_Val.jsonl"),
+        (["pairs.jsonl", "validation.jsonl"], "pairs.jsonl", None),
+        (["a_train.jsonl", "b_val.jsonl"], "a_train.jsonl", None),
+        (["d/train.jsonl", "d/test.jsonl", "d/dev.jsonl"], "d", "the dev split of d"),
+        (["d/train/0.jsonl", "d/validation/0.jsonl"], "d", "the validation split of d"),
+    ],
+)
+def test_a_validation_set_beside_the_data_is_used(names, data, found, report, tmp_path):
+    for name in names:
+        write(tmp_path / name, PAIRS[:20] if "train" in name.lower() or "pairs" in name else PAIRS[20:27])
+    made = report(data=tmp_path / data)
+    assert (made.eval_source, made.train_count, made.eval_count) == ((found, 20, 7) if found else ("", 16, 4))
+
+
+@pytest.mark.parametrize(
+    ("names", "fields", "split"),
+    [
+        (["train_sft", "test_sft", "train_prefs", "test_prefs"], {}, "test_prefs"),
+        (["train", "test", "validation"], {"split": "train[:5]"}, "validation"),
+        (["train", "validation"], {"split": "train+validation"}, None),
+        (["train", "validation"], {"eval_fraction": 0.1}, None),
+        (["train", "validation"], {"eval_fraction": 0}, None),
+    ],
+)
+def test_which_split_is_for_validation(names, fields, split):
+    found = validation_set(Config(model="m", data=dict.fromkeys(names, PAIRS), **fields))
+    assert (found and found[1]) == split
+
+
+def test_a_found_set_is_sampled_and_a_given_one_is_whole(report):
+    found = report(data={"train": PAIRS[:20], "validation": PAIRS[10:]})
+    assert found.eval_count == 200
+    assert "takes 200 of the 250" in str(found.warnings)
+    given = report(data=PAIRS[:20], eval_data=PAIRS[10:])
+    assert given.eval_count == 250
+    assert "10 prompts of the data are also trained on" in str(given.warnings)
+
+
+def test_an_unusable_set_is_an_error_only_if_it_was_asked_for(report):
+    unlabelled = [{"prompt": pair["prompt"]} for pair in PAIRS]
+    found = report(data={"train": PAIRS[:20], "test": unlabelled})
+    assert (found.eval_count, "No validation set could be read" in str(found.warnings)) == (4, True)
+    with pytest.raises(DataError, match="`eval_data` cannot be used"):
+        report(data=PAIRS[:20], eval_data=unlabelled)
+
+
+def test_choosing_a_step_needs_pairs_to_go_by(report):
+    with pytest.raises(DataError, match="need held-out pairs"):
+        report(data=PAIRS[:5], keep="best")
+    with pytest.raises(ConfigError, match="`patience` goes by the held-out pairs"):
+        report(data=PAIRS, patience=2, eval_fraction=0)
