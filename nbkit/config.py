@@ -18,6 +18,7 @@ from nbkit.formatting import parse_duration
 from nbkit.methods import FIRST_DEFAULTS, METHODS, Method, applies, methods_using
 from nbkit.redaction import HUB_TOKEN
 from nbkit.system.files import write_text
+from nbkit.trl_names import NAMES, misplaced, translated
 from nbkit.yaml_text import read_yaml, write_yaml
 
 FORMAT_VERSION = 2  # in 1, each "auto" of learning and evaluation meant something else, and still does
@@ -49,7 +50,7 @@ def _field(section: str, about: str, default: Any = ..., *traits: Trait, replace
 
 # fmt: off
 class Config(pydantic.BaseModel):
-    """The settings of a run. Only `model` and `data` are required."""
+    """The settings of a run. Only `model` and `data` are required. TRL's names are taken too, and stored as these."""
 
     model_config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
     _version: int = pydantic.PrivateAttr(FORMAT_VERSION)
@@ -163,6 +164,7 @@ class Config(pydantic.BaseModel):
     # fmt: on
 
     def __init__(self, /, **fields: Any) -> None:
+        fields, origins = translated(fields)
         try:
             super().__init__(**fields)
         except pydantic.ValidationError as error:
@@ -170,10 +172,14 @@ class Config(pydantic.BaseModel):
         else:
             problems = self._conflicts()
         if problems:
-            raise fields_error(problems)
+            raise _as_given(problems, origins)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value if name == "_version" else getattr(self.replace(**{name: value}), name))
+        if name == "_version":
+            super().__setattr__(name, value)
+            return
+        for setting, new in self.replace(**{name: value}):
+            super().__setattr__(setting, new)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Config):
@@ -184,7 +190,11 @@ class Config(pydantic.BaseModel):
 
     def replace(self, **changes: Any) -> "Config":
         """A validated copy with some fields changed."""
-        changed = Config(**{**dict(self), **changes})
+        fields, origins = translated(changes, dict(self))
+        try:
+            changed = Config(**fields)
+        except ConfigError as error:
+            raise _as_given(error.fields, origins) from None
         changed._version = self._version
         return changed
 
@@ -301,6 +311,9 @@ def check_managed_arguments(config: Config) -> None:
     for name, facts in _FACTS.items():
         for argument in config.trainer_args.keys() & set(facts["replaces"]):
             raise field_error("trainer_args", f"cannot set {argument}, which nbkit manages. Use `{name}`.")
+    for argument in config.trainer_args:
+        if advice := misplaced(argument):
+            raise field_error("trainer_args", f"has {argument}, which no trainer takes. {advice}")
 
 
 def settings_with(*traits: Trait) -> list[str]:
@@ -338,6 +351,11 @@ def has_first_defaults(config: Config) -> bool:
     return config._version == 1
 
 
+def with_first_defaults(config: Config) -> Config:
+    (config := config.replace())._version = 1
+    return config
+
+
 def method_of(config: Config) -> Method:
     method = METHODS[config.method]
     return dataclasses.replace(method, **FIRST_DEFAULTS.get(config.method, {})) if config._version == 1 else method
@@ -355,12 +373,20 @@ def as_config(config: Config | Mapping[str, Any] | str | os.PathLike[str] | None
     """A Config from whatever a caller gave: one, a dict or a YAML file, with keywords on top."""
     if isinstance(config, str | os.PathLike):
         config = Config.load(config)
-    return config.replace(**fields) if isinstance(config, Config) else Config(**{**(config or {}), **fields})
+    if isinstance(config, Config):
+        return config.replace(**fields)
+    return Config(**translated(fields, translated(config)[0])[0]) if config else Config(**fields)
 
 
 def _same_source(one: Any, other: Any) -> bool:
     """Tables compare cell by cell, which has no single truth value."""
     return one is other or (isinstance(one, str | list) and one == other) is True
+
+
+def _as_given(problems: Mapping[str, str], origins: Mapping[str, str]) -> ConfigError:
+    """With the name under which each wrong setting came, if that was TRL's."""
+    said = {name: f"(given as `{origin}`) " for name, origin in origins.items()}
+    return fields_error({name: said.get(name, "") + problem for name, problem in problems.items()})
 
 
 def _field_problems(error: pydantic.ValidationError) -> dict[str, str]:
@@ -371,8 +397,9 @@ def _field_problems(error: pydantic.ValidationError) -> dict[str, str]:
         if item["type"] == "missing":
             problems[name] = f"is required. {Config.model_fields[name].description}"
         elif item["type"] == "extra_forbidden":
-            close = difflib.get_close_matches(name, Config.model_fields, n=1)
-            hint = f"Did you mean `{close[0]}`?" if close else "Other trainer settings go in `trainer_args`."
+            # Only a slip of the keys is guessed at: rpo_alpha is much like lora_alpha, and has nothing to do with it.
+            close = difflib.get_close_matches(name, [*Config.model_fields, *NAMES], n=1, cutoff=0.75)
+            hint = f"Did you mean `{close[0]}`?" if close else "Remove it; `nbkit.Config.model_fields` lists them."
             problems[name] = f"is not a setting. {hint}"
         elif item["type"] == "value_error":
             problems[name] = f"{item['ctx']['error']}."

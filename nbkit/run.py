@@ -13,6 +13,7 @@ from nbkit.jobs.job import Job, Status
 from nbkit.store.events import Row
 from nbkit.store.folder import RunFolder
 from nbkit.store.integrity import LENGTH, result_damage
+from nbkit.trl_names import renamed
 from nbkit.ui.follow import follow
 from nbkit.ui.results.answers_view import Generations
 from nbkit.ui.results.evaluation_view import Evaluation
@@ -125,6 +126,7 @@ class Run:
             raise RunError("A launched function cannot be resumed. Launch it again.")
         if output_dir is not None:
             changes["output_dir"] = output_dir
+        changes = renamed(changes)
         asks_more = changes.keys() & {"output_dir", *LENGTH}
         if self.status != "finished" or asks_more or result_damage(self._job.folder, exact=True):
             with opening.reopened(self._job.folder, changes) as folder:

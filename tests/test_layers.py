@@ -17,9 +17,9 @@ FILES = sorted(PACKAGE.rglob("*.py"))
 
 # Each may import those before it.
 ORDER = [
-    "version", "samples", "redaction", "errors", "formatting", "yaml_text", "system", "hub", "methods", "config",
-    "settings", "flags", "model", "data", "verdicts", "store", "training", "planning", "jobs", "inference", "export",
-    "sweeps", "ui", "run", "checkup", "api", "demo", "kaggle", "__init__", "cli", "__main__",
+    "version", "samples", "redaction", "errors", "formatting", "yaml_text", "system", "hub", "methods", "trl_names",
+    "config", "settings", "flags", "model", "data", "verdicts", "store", "training", "planning", "jobs", "inference",
+    "export", "sweeps", "ui", "run", "checkup", "api", "demo", "kaggle", "__init__", "cli", "__main__",
 ]  # fmt: skip
 # What only a worker imports. Everything else must load without torch.
 IN_WORKERS = (

@@ -11,6 +11,7 @@ from typing import Any
 
 from nbkit.config import Config, as_config, settings_with
 from nbkit.errors import ConfigError, field_error
+from nbkit.trl_names import setting_for
 
 _MOST_RUNS = 1000
 _PLAIN_VALUE = re.compile(r"[\w.+-]{1,24}")
@@ -19,7 +20,11 @@ _PLAIN_VALUE = re.compile(r"[\w.+-]{1,24}")
 def grid(config: Any, fields: Mapping[str, Any]) -> dict[str, Config]:
     """Every combination, by a label such as "beta=0.1, lora_r=8". All are checked before any runs."""
     fields = {name: list(value) if isinstance(value, Iterator) else value for name, value in fields.items()}
-    axes = {name: values for name, value in fields.items() if (values := _alternatives(name, value)) is not None}
+    axes = {
+        name: values
+        for name, value in fields.items()
+        if (values := _alternatives(setting_for(name), value)) is not None
+    }
     fixed = {name: value for name, value in fields.items() if name not in axes}
     if not axes:
         raise ConfigError("There is nothing to sweep. Give a setting a list of values, as in `beta=[0.05, 0.1]`.")
@@ -32,7 +37,11 @@ def grid(config: Any, fields: Mapping[str, Any]) -> dict[str, Config]:
     configs: dict[str, Config] = {}
     for places in itertools.product(*(range(len(values)) for values in axes.values())):
         one = as_config(config, **fixed, **{name: axes[name][at] for name, at in zip(axes, places, strict=True)})
-        shown = {name: _shown(getattr(one, name), name, at) for name, at in zip(axes, places, strict=True)}
+        taken = dict(one)  # a name of TRL's may stand for no one setting
+        shown = {
+            setting: _shown(taken.get(setting, axes[name][at]), setting, at)
+            for name, setting, at in zip(axes, map(setting_for, axes), places, strict=True)
+        }
         label = ", ".join(f"{name}={value}" for name, value in shown.items())
         if label in configs:
             raise ConfigError(f"The sweep lists {label} twice. Remove one.")
@@ -53,6 +62,8 @@ def _alternatives(name: str, value: Any) -> list[Any] | None:
     are_rows = all(isinstance(item, Mapping) and not hasattr(item, "column_names") for item in values)
     if name in settings_with("source") and are_rows:
         return None
+    if name in ("report_to", "loss_weights") and not any(isinstance(item, list) for item in values):
+        return None
     if name == "target_modules" and all(isinstance(item, str) and item != "all-linear" for item in values):
         return None
     return values
@@ -68,7 +79,7 @@ def _check(config: Config, swept: list[str]) -> None:
 def _shown(value: Any, name: str, place: int) -> str:
     if name in settings_with("source") and not isinstance(value, str | None):
         return f"table{place + 1}"
-    return value if isinstance(value, str) else json.dumps(value, sort_keys=True)
+    return value if isinstance(value, str) else json.dumps(value, sort_keys=True, default=lambda _: place + 1)
 
 
 def _slug(text: str) -> str:
