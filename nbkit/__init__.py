@@ -16,7 +16,7 @@ from nbkit.samples import DEMO_DATA
 from nbkit.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from nbkit.api import compare, doctor, form, launch, monitor, plan, sweep, train
+    from nbkit.api import compare, doctor, form, launch, list_runs, monitor, plan, sweep, train
     from nbkit.data.pairs import Pairs, load_pairs
     from nbkit.run import Run
     from nbkit.training.callback import Callback as Callback
@@ -30,6 +30,7 @@ _HOMES = {
     "doctor": "nbkit.api",
     "form": "nbkit.api",
     "launch": "nbkit.api",
+    "list_runs": "nbkit.api",
     "load_pairs": "nbkit.data.pairs",
     "monitor": "nbkit.api",
     "plan": "nbkit.api",
@@ -51,6 +52,7 @@ __all__ = [
     "doctor",
     "form",
     "launch",
+    "list_runs",
     "load_pairs",
     "monitor",
     "plan",

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from nbkit.planning.plan import Plan
     from nbkit.ui.form.form import Form
     from nbkit.ui.monitor import Monitor
+    from nbkit.ui.runs.run_list import RunList
 
 T = TypeVar("T")
 
@@ -92,10 +93,17 @@ def compare(runs: Runs) -> Comparison:
 
 
 def form(config: Config | str | os.PathLike[str] | None = None) -> "Form":
-    """A form that sets a run up and starts it, filled in from `config` if one is given."""
+    """A form that sets a run up and starts it, filled in from `config`. It keeps its edits and its run."""
     from nbkit.ui.form.form import Form
 
-    return Form(as_config(config) if config else None, start=lambda filled: train(filled, wait=False))
+    return Form(as_config(config) if config else None, lambda filled: train(filled, wait=False), Run)
+
+
+def list_runs(folder: str | os.PathLike[str] = "nbkit-runs") -> "RunList":
+    """The runs in a folder, newest first, with status, step and verdict. In a notebook, each has its buttons."""
+    from nbkit.ui.runs.run_list import RunList
+
+    return RunList(folder, Run)
 
 
 def monitor() -> "Monitor":

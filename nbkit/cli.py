@@ -45,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add_config_flags(add(_train))
     add_config_flags(add(_resume, "folder"), [*settings_with("free"), *LENGTH])
+    add(_runs).add_argument("folder", nargs="?", default="nbkit-runs")
     add(_watch, "folder")
     add(_stop, "folder")
     add_config_flags(add(_data, "data"), [name for name in settings_with("tokens", "pairs") if name != "data"])
@@ -97,6 +98,11 @@ def _joined(find_folder: Callable[[], AbstractContextManager[RunFolder]]) -> boo
 
         join(place, find_folder, open_view)
     return place is not None
+
+
+def _runs(args: argparse.Namespace) -> None:
+    """List the runs in a folder, with status, step and verdict."""
+    print(nbkit.list_runs(args.folder))
 
 
 def _watch(args: argparse.Namespace) -> None:

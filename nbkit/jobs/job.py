@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from dataclasses import replace
 from typing import Literal
 
 from nbkit import errors
@@ -77,7 +78,8 @@ class Job:
             return Failure(f"{what} was deleted or moved, so the run's processes have ended. {folder.remains()}")
         if not self.progress.failure and read_host(folder.path).disk_free == 0:
             return Failure(f"{full_disk.ADVICE} {folder.remains()}")
-        return self.progress.failure or _VANISHED
+        failure = self.progress.failure or _VANISHED
+        return replace(failure, message=folder.addressed(failure.message))
 
     def error(self) -> errors.NbkitError | None:
         """The exception that describes a failed run, with the traceback and the log's path."""

@@ -25,7 +25,7 @@ def asked_for(folder: RunFolder, changes: Mapping[str, Any]) -> dict[str, Any] |
         return None
     job = Job(folder)
     if job.poll() == "running":
-        raise RunError(f"The run in {folder.path} is still going. Call `run.stop()` or `run.wait()` first.")
+        raise RunError(f"The run is still going. Call `{folder.code}.stop()` first, or its `wait`.")
     if (done := job.progress.step) and (steps := new.max_steps or math.ceil(new.epochs * _epoch_steps(folder))) <= done:
         raise ConfigError(
             f"That makes {steps:,} steps, and the run has taken {done:,}. `epochs` and `max_steps` count from its "

@@ -126,7 +126,7 @@ def _check_writable(folder: RunFolder) -> None:
     if existing.is_dir() and os.access(existing, os.W_OK) and not in_hub_cache:
         return
     if not (folder.exists() and Job(folder).poll() == "finished"):
-        fix = 'nbkit.Run(folder).resume(output_dir="...")' if folder.exists() else "another `output_dir`"
+        fix = f'`{folder.code}.resume(output_dir="resumed")`' if folder.exists() else "another `output_dir`"
         raise RunError(f"Cannot write to {folder.path}: {existing} is read-only or not a folder. Use {fix}.")
 
 
@@ -211,9 +211,8 @@ def _check_same_run(folder: RunFolder, config: Config, fingerprint: str | None) 
     if fingerprint and fingerprint != folder.header().get("data_fingerprint"):
         changes.append("`data` or `eval_data` has other content" if "+" in fingerprint else "`data` has other content")
     if changes:
-        longer = " `run.resume()` takes a greater `epochs` or `max_steps`." * any(
-            old[n] != new[n] for n in integrity.LENGTH
-        )
+        length = ", ".join(f"{name}={new[name]}" for name in integrity.LENGTH if new[name] not in (old[name], None))
+        longer = f" If that is longer, `{folder.code}.resume({length})` trains it on." * bool(length)
         raise ConfigError(
             f"{folder.path} holds a run with other settings: {'; '.join(changes)}. "
             f"Change them back to continue it, or train into a new `output_dir`.{longer}"
@@ -228,7 +227,7 @@ def _check_same_files(folder: RunFolder, config: Config, finished: bool) -> None
     elif changed:
         raise ConfigError(
             f"{folder.path} holds a run made from other files: {_described(changed)} since. Put them back, or train "
-            f"into a new `output_dir`. `nbkit.Run({str(folder.path)!r})` opens the earlier run."
+            f"into a new `output_dir`. `{folder.code}` opens the earlier run."
         )
 
 

@@ -120,5 +120,5 @@ def _refuse_if_held(gpus: list[Gpu]) -> None:
         except (OSError, ValueError, RunError):
             continue
         if holder.poll() == "running":
-            run = f"nbkit.Run({str(holder.folder.path)!r})"
-            raise RunError(f"Another run holds the GPUs. Follow it with {run}.watch(), or end it with {run}.stop().")
+            run = holder.folder.code
+            raise RunError(f"Another run holds the GPUs. `{run}.watch()` follows it, and `{run}.stop()` ends it.")

@@ -22,12 +22,12 @@ def saved_result(folder: RunFolder) -> Path:
     if job.kind != "train":
         raise RunError(f"{folder.path} is a launched function's folder, which holds no model. Use a training run.")
     if job.poll() == "running":
-        raise RunError(f"The run in {folder.path} is still going. Call `run.wait()` or `run.stop()` first.")
+        raise RunError(f"The run is still going. Call `{folder.code}.wait()` first, or its `stop`.")
     repair(folder)
     integrity.check_links(folder)
     result = folder.result()
     if not result.is_dir() and job.poll() != "finished":
-        raise RunError(f"The run in {folder.path} has {job.poll()} without saving a model. Call `run.resume()` first.")
+        raise RunError(f"The run has {job.poll()} without saving a model. Call `{folder.code}.resume()` first.")
     for file in integrity.result_damage(folder, exact=False):
         raise integrity.result_error(folder, file)
     integrity.check_records(folder)

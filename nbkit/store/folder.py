@@ -181,6 +181,15 @@ class RunFolder:
         names = [f"{place.relative_to(self.path)}/" for place in places if not (but and but.is_relative_to(place))]
         return f"Still there: {', '.join(names)}." if names else "The folder holds no checkpoint to go on from."
 
+    @property
+    def code(self) -> str:
+        """The run, as Python."""
+        return f"nbkit.Run({str(self.path)!r})"
+
+    def addressed(self, advice: str) -> str:
+        """With this run in place of `run`, a name that the reader may not have, or may have given to another."""
+        return advice.replace("`run.", f"`{self.code}.").replace(".evaluate(data)`", '.evaluate("other-pairs.jsonl")`')
+
     def log_file(self, rank: int | None) -> Path:
         return self.logs / ("supervisor.log" if rank is None else f"rank-{rank}.log")
 

@@ -104,7 +104,7 @@ def result_damage(folder: RunFolder, exact: bool) -> list[Path]:
 
 
 def result_error(folder: RunFolder, file: Path) -> RunError:
-    fix = f"Restore it from a copy, or have `nbkit.Run({str(folder.path)!r}).resume()` train it again."
+    fix = f"Restore it from a copy, or have `{folder.code}.resume()` train it again."
     return folder.damaged(file, fix=fix)
 
 

@@ -34,6 +34,8 @@ class Progress:
         self.attempt = 0
         self.last_attempt = 0  # in any process's events, should the supervisor's be damaged
         self.started: float | None = None  # when the latest supervisor began
+        self.last_seen: float | None = None  # when it or its ranks last wrote
+        self.earlier_seconds: float | None = None  # how long the run had run by then, if that was a resume
         self.supervisor: ProcessId | None = None
         self.home: str | None = None  # where the folder was then
         self.deadline: float | None = None
@@ -106,6 +108,8 @@ class Progress:
         self.last_attempt = max(self.last_attempt, event.attempt)
         match event:
             case events.Start():
+                ran = (self.earlier_seconds or 0) + (self.last_seen or 0) - (self.started or 0)
+                self.earlier_seconds, self.last_seen = ran if self.checkpoint else None, None
                 self.started, self.home, self.deadline = event.time, event.home, event.deadline
                 self.supervisor, self.outcome, self.failure = event.process, None, None
                 self.attempt, self.phase, self.ranks = event.attempt, "starting", {}
@@ -141,6 +145,8 @@ class Progress:
                 self.checkpoint = event.step
             case Note():
                 self.notes.append(event)
+        if event.attempt == self.attempt:  # what a kernel adds to a run that is over has a later one
+            self.last_seen = max(self.last_seen or 0, event.time)
 
     def _rewind(self, step: int) -> None:
         """Later rows came from weights that no checkpoint kept."""

@@ -34,6 +34,7 @@ class Entry:
     fingerprint: str | None  # of its data
     held_out: Row  # the last scoring after step 0
     evaluation: Measures | None
+    verdict: str | None
     curves: Curves
     failure: str | None
     warnings: list[str]
@@ -53,6 +54,7 @@ def read_entry(job: Job, series: Series | None = None, status: str | None = None
         fingerprint=job.folder.header().get("data_fingerprint"),
         held_out=max(scored, key=lambda row: row["step"], default={}),
         evaluation=saved_evaluation(job.folder),
+        verdict=progress.verdict.word if progress.verdict else None,
         curves=(series or Series()).update(progress),
         failure=failure.message if failure else None,
         warnings=_warnings(job),
@@ -74,20 +76,43 @@ def differing(entries: Sequence[Entry]) -> list[str]:
     return [name for name in names if len(_values(entries, name)) > 1]
 
 
-def cautions(differing: Sequence[str]) -> list[str]:
-    """Why the runs' figures may not rank them."""
-    found = []
-    if names := [f"`{name}`" for name in differing if _decides_the_loss(name)]:
-        found.append(
-            f"Loss and reward margin change scale with {' and '.join(names)}, so they do not rank these runs. "
-            "Accuracy and margin do, and `run.evaluate()` adds them where they are missing."
-        )
-    if names := [f"`{name}`" for name in differing if name in settings_with("pairs")]:
-        found.append(
-            f"These runs differ in {' and '.join(names)}, so they may have held out different pairs. "
-            "`run.evaluate(data)` scores each on the same ones."
-        )
+def cautions(entries: Sequence[Entry]) -> list[str]:
+    """Why the figures of the runs that have any may not rank them."""
+    scored = [entry for entry in entries if entry.held_out or entry.evaluation]
+    names = differing(scored)
+    if pairs := _other_pairs(scored, names):
+        return [f"{pairs}, so their figures do not rank them. Give each run's `evaluate` the same pairs."]
+    if not (scaled := [name for name in names if _decides_the_loss(name) or name == "model"]):
+        return []
+    margins = any("eval_rewards/margins" in entry.held_out for entry in scored)
+    loss = "Loss and reward margin change" if margins else "The loss changes"
+    found = [f"{loss} scale with {_listed(scaled)}, and so {'do' if margins else 'does'} not rank these runs."]
+    without = [entry for entry in scored if "eval_accuracy" not in entry.held_out and not entry.evaluation]
+    if sum("eval_accuracy" in one.held_out or bool(one.evaluation and one.evaluation.accuracy) for one in scored) > 1:
+        found[0] += " Accuracy does." if "model" in scaled else " Accuracy and margin do."
+    for entry in without:
+        if entry.status in ("finished", "stopped") and "eval_rewards/accuracies" in entry.held_out:
+            code = RunFolder(entry.folder).code
+            found.append(f"`{code}.evaluate()` adds the accuracy and margin of run {entries.index(entry) + 1}.")
     return found
+
+
+def _other_pairs(entries: Sequence[Entry], differing: Sequence[str]) -> str | None:
+    """In words, if the runs were not all scored on the same pairs."""
+    names = [name for name in differing if name in settings_with("pairs")]
+    if all(entry.settings.get("eval_data") for entry in entries):  # these then bear only on what is trained on
+        names = [name for name in names if name not in ("data", "split", "seed", "max_samples")]
+    if not names:
+        return None
+    if {"data", "eval_data", "split", "columns"} & set(names) or not all(entry.evaluation for entry in entries):
+        return f"These runs differ in {_listed(names)} and may have held out different pairs"
+    rows = {frozenset(one["row"] for one in entry.evaluation.records) for entry in entries if entry.evaluation}
+    return f"These runs differ in {_listed(names)} and held out different pairs" if len(rows) > 1 else None
+
+
+def _listed(names: Sequence[str]) -> str:
+    *others, last = (f"`{name}`" for name in names)
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def _decides_the_loss(name: str) -> bool:

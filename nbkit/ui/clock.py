@@ -15,6 +15,7 @@ from nbkit.ui.draw.markup import text
 from nbkit.ui.widgets import WidgetSet, show
 
 PERIOD = 1.0  # seconds
+IDLE_TICKS = 1800  # about half an hour, after which what has been forgotten stops talking to the kernel
 
 # The animation lasts 20 s and starts near its end; its later rounds make up for a tick lost with the connection.
 _FACE = (

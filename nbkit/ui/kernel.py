@@ -36,6 +36,21 @@ def _origin() -> _Origin:
     return _Origin(cell, request.get("header", {}).get("msg_id"))
 
 
+_calls: dict[str | None, int] = {}  # so far, in the execution under way
+
+
+def call_site(otherwise: str) -> list[object]:
+    """Tells this call from the notebook's others, and is the same each time that its cell runs, in any kernel.
+
+    `otherwise` stands in for the cell on pages that do not name theirs.
+    """
+    cell, execution = _origin()
+    earlier = _calls.get(execution, 0)
+    _calls.clear()
+    _calls[execution] = earlier + 1
+    return [os.environ.get("JPY_SESSION_NAME"), cell or otherwise, earlier]
+
+
 class Closable(Protocol):
     def close(self) -> None: ...
 

@@ -7,14 +7,13 @@ from typing import Any
 from nbkit.formatting import format_size, share
 from nbkit.system.secrets import plain
 from nbkit.ui import kernel
-from nbkit.ui.clock import Clock, StandIn
-from nbkit.ui.draw import markup, style
+from nbkit.ui.clock import IDLE_TICKS, Clock, StandIn
+from nbkit.ui.draw import markup
 from nbkit.ui.draw.memory_meters import memory, warnings
 from nbkit.ui.panel.readings import Machine, Sampler
 from nbkit.ui.widgets import Widget, WidgetSet, present
 
 _SHELF: "kernel.Shelf[Monitor]" = kernel.Shelf(room=3)
-_TICKS = 1800  # about half an hour, after which a forgotten monitor stops talking to the kernel
 
 
 class Monitor:
@@ -29,15 +28,17 @@ class Monitor:
         self._readings = widgets.html()
         self._clock = Clock(widgets, self._refresh)
         self._stand_in = StandIn(self._clock)
-        self._toggle = widgets.button("Pause", lambda: self._set_running(not self._clock.running))
+        # Two buttons, since a double click on one that did both would undo itself.
+        self._pause = widgets.button("Pause", lambda: self._set_running(False))
+        self._resume = widgets.button("Resume", lambda: self._set_running(True))
         self._title = widgets.html(classes="grow")
-        top = widgets.row([self._title, self._clock.widget, self._toggle])
-        self.widget = widgets.card(style.PANEL, [top, self._readings])
+        top = widgets.row([self._title, self._clock.widget, self._pause, self._resume])
+        self.widget = widgets.card([top, self._readings])
         self._set_running(True)
 
     def _set_running(self, running: bool) -> None:
-        self._ticks_left = _TICKS
-        self._toggle.description = "Pause" if running else "Resume"
+        self._ticks_left = IDLE_TICKS
+        self._pause.disabled, self._resume.disabled = not running, running
         self._title.value = markup.block("title", f"<b>Memory{'' if running else ', paused'}</b>")
         if running:
             self._clock.start()
@@ -47,7 +48,7 @@ class Monitor:
 
     def _refresh(self) -> None:
         self._readings.value = memory(self._sampler.sample({}))
-        self._ticks_left = _TICKS if self._stand_in.active else self._ticks_left - 1
+        self._ticks_left = IDLE_TICKS if self._stand_in.active else self._ticks_left - 1
         if not self._ticks_left:
             self._set_running(False)
 

@@ -5,7 +5,7 @@ from typing import Any
 import ipywidgets
 from IPython.display import display
 
-from nbkit.ui.draw import markup
+from nbkit.ui.draw import markup, style
 
 Widget = Any  # ipywidgets has no type annotations
 
@@ -36,9 +36,9 @@ class WidgetSet:
     def row(self, children: list[Widget], classes: str = "") -> Widget:
         return self.make(ipywidgets.HBox, f"row {classes}", children=children)
 
-    def card(self, stylesheet: str, children: list[Widget]) -> Widget:
+    def card(self, children: list[Widget]) -> Widget:
         """The outermost box. It brings its own styles, because Colab gives each cell's output a page of its own."""
-        card = self.column([self.html(stylesheet, "hidden"), *children])
+        card = self.column([self.html(style.WIDGETS, "hidden"), *children])
         card.add_class("nbk")
         return card
 
@@ -75,13 +75,17 @@ class Section:
         self._handle.value = markup.fold(self._title, opened=True)
 
 
-def present(widget: Widget, about: str) -> Any:
-    """Display `widget`, and return a handle that updates its output. `about` is shown where widgets are not.
+def view_of(widget: Widget, about: str) -> dict[str, Any]:
+    """The output that shows `widget`, and `about` where widgets are not shown.
 
     `display(widget)` would save the text of every child in the notebook, and under ipywidgets 7 its handle is dead.
     """
     view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
-    return display({"application/vnd.jupyter.widget-view+json": view, "text/plain": about}, raw=True, display_id=True)
+    return {"application/vnd.jupyter.widget-view+json": view, "text/plain": about}
+
+
+def present(widget: Widget, about: str) -> None:
+    display(view_of(widget, about), raw=True)
 
 
 def mark(widget: Widget, name: str, on: bool) -> None:

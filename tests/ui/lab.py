@@ -132,20 +132,43 @@ class Notebook:
     def __init__(self, page, path):
         self.page = page
         self.path = path
-        page.wait_for_function("window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus == 'idle'")
-        page.evaluate("jupyterapp.restored.then(() => jupyterapp.shell.collapseLeft())")
+        self._wait_for("kernelDisplayStatus == 'idle'")
+
+    def _wait_for(self, state):
+        self.page.wait_for_function(f"window.jupyterapp?.shell.currentWidget?.sessionContext?.{state}")
+        self.page.evaluate("jupyterapp.restored.then(() => jupyterapp.shell.collapseLeft())")
+
+    def save(self):
+        self.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+
+    def reload(self):
+        """After saving, as JupyterLab does by itself every two minutes."""
+        self.save()
+        self.page.reload()
+        self._wait_for("session?.kernel?.connectionStatus == 'connected'")
+
+    def restart(self):
+        self.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+        self._wait_for("session?.kernel?.connectionStatus == 'connected'")
+
+    def write(self, index, code):
+        cell = f"jupyterapp.shell.currentWidget.content.widgets[{index}]"
+        self.page.evaluate(f"code => {cell}.model.sharedModel.setSource(code)", code)
+
+    def output(self, index):
+        return self.page.locator(".jp-Notebook .jp-CodeCell").nth(index).locator(".jp-OutputArea")
 
     def run(self, index):
         """Start a cell without waiting for it, and return its outputs' place on the page."""
         self.page.evaluate(f"jupyterapp.shell.currentWidget.content.activeCellIndex = {index}")
         self.command("notebook:run-cell")
-        return self.page.locator(".jp-Notebook .jp-CodeCell").nth(index).locator(".jp-OutputArea")
+        return self.output(index)
 
     def command(self, name):
         self.page.evaluate("name => { jupyterapp.commands.execute(name) }", name)
 
     def saved_outputs(self, index):
-        self.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+        self.save()
         return json.loads(self.path.read_text())["cells"][index]["outputs"]
 
 

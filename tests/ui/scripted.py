@@ -27,6 +27,7 @@ def metrics(step, noise=None):
         "num_tokens": 1000 * step,
         "loss": 1.9 - 0.8 * learnt + 0.06 * jitter,
         "rewards/margins": 0.4 * learnt - 0.02 * jitter,
+        "accuracy": min(1, 0.55 + 0.3 * learnt - 0.06 * jitter),
         "rewards/accuracies": min(1, 0.5 + 0.35 * learnt - 0.06 * jitter),
         "logps/chosen": -1.8 + 0.7 * learnt + 0.03 * jitter,
         "logps/rejected": -1.9 - 0.9 * learnt + 0.05 * jitter,

@@ -84,7 +84,8 @@ def test_showing_the_form_imports_no_torch(kernel):
 
 
 def test_a_blocking_panel_is_replaced_by_a_static_summary(kernel):
-    before = kernel.widgets
+    kernel.run("watch()")
+    before = kernel.widgets  # with the few that hold a copy, for a page that was reloaded
     (_, panel), (_, summary), (_, emptied) = kernel.run("watch()")
     assert WIDGET in panel["data"]
     assert emptied["transient"] == panel["transient"] and emptied["data"] == {"text/plain": ""}

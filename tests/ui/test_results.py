@@ -15,6 +15,7 @@ from nbkit.ui.panel.prompt_box import PromptBox, can_answer
 from nbkit.ui.panel.run_reader import RunReader
 from nbkit.ui.results.answers_view import Generations
 from nbkit.ui.results.evaluation_view import Evaluation
+from tests.ui.reading import press
 from tests.ui.scripted import MARKUP, ScriptedRun, data_report
 
 
@@ -61,17 +62,17 @@ def test_answers_and_pairs_stay_text():
     found = Evaluation(MARKUP, [record | {"text": dict.fromkeys(("prompt", "chosen", "rejected"), MARKUP)}], [MARKUP])
     text = shown(found._repr_html_())
     assert text.count(MARKUP) == 5
-    assert "Accuracy shows no clear change" in text
+    assert "Not shown" in text
     assert "inf" not in text
 
 
 def test_a_comparison_tables_only_what_differs_and_draws_every_run(tmp_path):
-    scripted(tmp_path / "b", beta=0.1, learning_rate=1e-5, save_steps=3)
+    scripted(tmp_path / "b", beta=1, learning_rate=1e-5, save_steps=3)
     scripted(tmp_path / "a", learning_rate=2.5e-5, lora_alpha=32, trainer_args={MARKUP: '<b id="x">'})
     scripted(tmp_path / '"><b id=x>', steps=4, status="failed", learning_rate=1e-5)
     comparison = nbkit.compare(tmp_path)
     table = comparison.table
-    assert table.columns.tolist()[:5] == ["folder", "learning_rate", MARKUP, "status", "step"]  # auto is 0.1, and 32
+    assert table.columns.tolist()[:5] == ["folder", "learning_rate", MARKUP, "status", "step"]  # auto is 1, and 32
     assert table["status"].tolist() == ["finished", "finished", "failed"]
     assert math.isnan(table["eval_loss"][2])
     text = shown(comparison._repr_html_())
@@ -124,7 +125,7 @@ def test_the_prompt_box_asks_both_models(runs, inline):
     box._prompt.value = "x" * 990  # which leaves room for a short answer only
     box._button.click()
     assert re.findall(r"^(Base|Tuned)\n\d+ tokens?, ", shown(box._answers.value), re.M) == ["Base", "Tuned"]
-    assert (box._button.description, box.clock.running) == ("Ask", False)
+    assert (box._button.disabled, box.clock.running) == (False, False)
     box.close()
 
 
@@ -133,7 +134,8 @@ def test_the_prompt_box_can_be_cancelled(runs):
     box._prompt.value = "tea?"
     box._button.click()
     worker = box._generating.task._job.progress.supervisor
-    assert (box._button.description, box.clock.running) == ("Cancel", True)
-    box._button.click()
-    assert (box._button.description, worker.find()) == ("Ask", None)
+    box._button.click()  # a double click
+    assert box.clock.running and box._generating.task._job.progress.supervisor == worker
+    press(box.widget, "Cancel")
+    assert (box._button.disabled, worker.find()) == (False, None)
     box.close()

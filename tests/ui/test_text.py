@@ -12,11 +12,11 @@ def test_a_run_in_a_terminal_reads_as_plain_lines(scripted, capsys):
     memory_plan().save(run.folder.plan_file)
     run.supervisor.note("Disk is low.", "warning")
     run.begin(40)
-    run.evaluate(eval_loss=2.0, **{"eval_rewards/accuracies": 0.5})
+    run.evaluate(eval_loss=2.0, eval_accuracy=0.5)
     for _ in range(40):
         run.train(loss=1.5)
         view.refresh()
-    run.evaluate(eval_loss=1.0, **{"eval_rewards/accuracies": 0.75})
+    run.evaluate(eval_loss=1.0, eval_accuracy=0.75)
     run.memory(0, peak=2)
     run.end()
     view.close()

@@ -32,6 +32,7 @@ def progress(run: Snapshot) -> str:
     rows = [
         ("Step", f"{run.step:,} of {run.total_steps:,}" if run.total_steps else f"{run.step or MISSING}"),
         ("Elapsed", _duration(run.seconds)),
+        *([("Since resuming", _duration(run.resumed_seconds))] if run.resumed_seconds is not None else []),
         ("Time left", _duration(run.seconds_left)),
         *([("Budget left", _duration(run.budget_left))] if run.budget_left is not None else []),
         ("Tokens a second", MISSING if pace is None else f"{pace:,.0f}"),

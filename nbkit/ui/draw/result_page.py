@@ -1,5 +1,7 @@
 """What the evaluation, the answers and the comparison have in common: a frame and a table."""
 
+import html
+import re
 from collections.abc import Sequence
 
 from nbkit.system.secrets import plain
@@ -7,15 +9,24 @@ from nbkit.ui.draw import style
 from nbkit.ui.draw.markup import block, muted, text
 
 
-def page(*html: str) -> str:
+def page(*parts_html: str) -> str:
     # Notebooks would otherwise typeset whatever a text holds between two dollar signs.
-    return f'{style.STATIC}<div class="nbk tex2jax_ignore mathjax_ignore">{"".join(html)}</div>'
+    return f'{style.STATIC}<div class="nbk tex2jax_ignore mathjax_ignore">{"".join(parts_html)}</div>'
 
 
 def table(titles: Sequence[str], rows_html: Sequence[Sequence[str]]) -> str:
+    """Where its columns would not fit side by side, each row wraps and its cells bring their titles."""
     head = "".join(f"<th>{muted(title)}</th>" for title in titles)
-    body = "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows_html)
-    return block("results", f"<table><tr>{head}</tr>{body}</table>")
+    rows = ("".join(map('<td data-title="{}">{}</td>'.format, map(text, titles), row)) for row in rows_html)
+    width = sum(_least_width(title, cells) for title, *cells in zip(titles, *rows_html, strict=True))
+    needs = next((step for step in style.TABLE_WIDTHS if width <= step), style.TABLE_WIDTHS[-1])
+    return block(f"results nbk-needs-{needs}", f"<table><tr>{head}</tr><tr>{'</tr><tr>'.join(rows)}</tr></table>")
+
+
+def _least_width(title: str, cells_html: Sequence[str]) -> float:
+    """In pixels, for a wide font. A title breaks between its words, and a cell between its spans."""
+    pieces = [*title.split(), *(html.unescape(piece) for cell in cells_html for piece in re.split("<[^>]*>", cell))]
+    return 7.5 * max(map(len, pieces), default=0) + 20
 
 
 def reply(title: str, aside_html: str, content: str) -> str:

@@ -137,6 +137,11 @@ _WIDGETS = """
 .nbk.nbk.nbk button.nbk-primary, .nbk.nbk.nbk button.nbk-primary:hover:enabled { padding: 0 26px;
   border-color: transparent; background: #2a6fdb; color: #fff; font-weight: 600; }
 .nbk.nbk.nbk button.nbk-refresh { padding: 0 8px; border-color: transparent; font-size: 12px; opacity: .7; }
+.nbk.nbk .nbk-message { position: relative; }
+.nbk.nbk.nbk .nbk-message > button { margin-top: 8px; }
+.nbk.nbk.nbk .nbk-message:has(.nbk-info) > button { height: 24px; padding: 0 10px; font-size: 12px; }
+.nbk.nbk .nbk-message > .nbk-clockwork { position: absolute; top: 100%; right: 0; }
+.nbk.nbk .nbk-waiting { margin-top: 8px; }
 .nbk-trouble { color: var(--nbk-red); font-size: 12px; white-space: nowrap; }
 .nbk-clock { position: absolute; animation: nbk-clock 20s steps(1) infinite; }
 @keyframes nbk-clock { to { visibility: hidden; } }
@@ -192,16 +197,44 @@ _FORM = """
   .nbk.nbk .nbk-found { width: 96px; } }
 """
 
+_RUNS = """
+.nbk.nbk .nbk-current { margin-top: 12px; padding: 0 10px; border-radius: 8px; background: var(--nbk-tint); }
+.nbk.nbk .nbk-run { padding: 6px 0; }
+.nbk.nbk .nbk-run + .nbk-run { border-top: 1px solid var(--nbk-line); }
+.nbk.nbk .nbk-tick { width: 16px; --label: 0; }
+.nbk.nbk .nbk-buttons { width: 140px; justify-content: flex-end; gap: 6px; }
+.nbk.nbk.nbk .nbk-buttons button { height: 26px; padding: 0 10px; }
+.nbk-line { display: grid; grid-template-columns: minmax(0, 1fr) 92px 122px; gap: 2px 10px; align-items: center; }
+.nbk-line > .nbk-chip { justify-self: start; white-space: nowrap; }
+.nbk.nbk .nbk-actions { flex-wrap: wrap; margin-top: 12px; }
+.nbk.nbk .nbk-stage > * > .nbk-ask { margin-top: 12px; }
+.nbk.nbk .nbk-stage > .nbk-message:has(.nbk-info) { margin-bottom: 10px; }
+.nbk.nbk .nbk-length { --label: auto; flex-direction: row-reverse; width: auto; gap: 8px; }
+.nbk.nbk.nbk .nbk-length input { flex: none; width: 84px; }
+@container (max-width: 560px) {
+  .nbk-line { grid-template-columns: auto minmax(0, 1fr); }
+  .nbk-line > :first-child { grid-column: 1 / -1; }
+  .nbk.nbk .nbk-buttons { flex-direction: column; align-items: stretch; width: 68px; } }
+"""
+
 _RESULTS = """
 .nbk-results { overflow-x: auto; }
-.nbk.nbk .nbk-results table { width: 100%; }
+.nbk.nbk .nbk-results table { display: var(--table, table); width: 100%; }
+.nbk-results tbody { display: var(--table, table-row-group); }
+.nbk.nbk.nbk .nbk-results tr { display: var(--row, table-row); flex-wrap: wrap; padding: 0; }
+.nbk.nbk.nbk .nbk-results tr:first-child { display: var(--head, table-row); }
+.nbk.nbk.nbk .nbk-results tr + tr { border-top: 1px solid var(--nbk-line); }
+.nbk-results td::before { content: attr(data-title); display: var(--title, none); font-size: 11px; opacity: .68; }
 .nbk.nbk.nbk .nbk-results :is(th, td) { padding: 5px 14px 5px 0; overflow-wrap: normal; }
 .nbk.nbk.nbk .nbk-results :is(th, td):last-child { padding-right: 0; }
-.nbk.nbk.nbk .nbk-results td { border-top: 1px solid var(--nbk-line); }
+.nbk.nbk.nbk .nbk-results td { overflow-wrap: var(--break, normal); }
 .nbk.nbk.nbk .nbk-results th { font-size: 12px; vertical-align: bottom; }
-.nbk-results td > span { white-space: nowrap; }
+.nbk-results td > span { white-space: var(--space, nowrap); }
 .nbk-results td > .nbk-muted { font-size: 12px; }
 .nbk-results i { display: inline-block; width: 9px; height: 9px; margin-right: 6px; border-radius: 2px; }
+.nbk-copy.nbk-copy.nbk-copy, .nbk-copy.nbk-copy > .widget-html-content { min-width: 0; margin: 0; line-height: normal; }
+.nbk-writer { position: absolute; animation: nbk-writer 1s; }
+@keyframes nbk-writer { to { visibility: hidden; } }
 .nbk-verdict { margin-top: 8px; }
 .nbk-footnote { margin-top: 8px; font-size: 12px; }
 .nbk-exchange { margin-top: 12px; padding-top: 12px; border-top: 1px solid var(--nbk-line); }
@@ -215,11 +248,18 @@ _RESULTS = """
 .nbk.nbk.nbk :has(> .nbk-ask) + * { margin-top: 12px; }
 """
 
+TABLE_WIDTHS = (320, 430, 540, 650, 760, 9999)  # that a table may need
+_WRAPPED_TABLES = "".join(
+    f"@container (max-width: {width - 1}px) {{ .nbk-needs-{width} {{ --row: flex; --table: block; --head: none;"
+    " --title: block; --break: anywhere; --space: normal; } }"
+    for width in TABLE_WIDTHS
+)
+
 
 def _sheet(*rules: str) -> str:
     return f"<style>{' '.join(' '.join(rules).split())}</style>"
 
 
-STATIC = _sheet(f".nbk{{{_VARIABLES}}}", _PALETTE, _DRAWINGS, _RESULTS)
-PANEL = STATIC + _sheet(_WIDGETS)
-FORM = PANEL + _sheet(_FORM)
+STATIC = _sheet(f".nbk{{{_VARIABLES}}}", _PALETTE, _DRAWINGS, _RESULTS, _WRAPPED_TABLES)
+# One sheet for all widgets: outputs share a page, and a part that came again alone would outweigh the parts after it.
+WIDGETS = STATIC + _sheet(_WIDGETS, _FORM, _RUNS)

@@ -9,8 +9,10 @@ from nbkit.data.formats.mapping import MAPPING_KEYS, VALUE_KEYS
 from nbkit.data.readers.sources import peek_columns
 from nbkit.errors import NbkitError
 from nbkit.system.secrets import plain
-from nbkit.ui.draw.markup import muted, notice
+from nbkit.ui.draw.markup import muted
 from nbkit.ui.form.fields import Field
+from nbkit.ui.form.values import same
+from nbkit.ui.message import Message
 from nbkit.ui.widgets import Widget, WidgetSet, show
 
 # The ways in which a table can give its answers. Keys that are in none of them always apply.
@@ -34,25 +36,24 @@ class ColumnChooser:
         self._rows: dict[str, tuple[Widget, Widget]] = {}
         self._quiet = False
         self._button = widgets.button("Choose columns from menus", self._look)
-        self._message = widgets.html()
+        self._message = Message(widgets)
         self._menus = widgets.make(ipywidgets.Box, "grid menus hidden")
-        self.widget = widgets.column([widgets.row([self._button], "indented"), self._message, self._menus], "wide")
+        self.widget = widgets.column(
+            [widgets.row([self._button], "indented"), self._message.widget, self._menus], "wide"
+        )
 
     def _look(self) -> None:
         """Only when asked, since it may download."""
-        self._message.value = notice("info", "Reading the first rows…")
-        try:
+        with self._message.reporting_errors(self._data.draft):
+            self._message.say("info", "Reading the first rows…")
             source = self._data.value
             if source is None:
                 raise NbkitError("Name the data first.")
             self._names = peek_columns(source, self._split.value)
-        except Exception as error:  # a notebook shows nothing of an error in a button's callback
-            self._message.value = notice("error", str(error))
-            return
-        self._message.value, self._source = "", source
-        if not self._rows:
-            self._build()
-        self.follow()
+            self._source = source
+            if not self._rows:
+                self._build()
+            self.follow()
 
     def _build(self) -> None:
         widgets = self._widgets
@@ -70,7 +71,8 @@ class ColumnChooser:
 
     def follow(self) -> None:
         """Show what the field holds now."""
-        current = self._source is not None and _same(self._source, _value(self._data))
+        self._message.clear()
+        current = self._source is not None and same("data", self._source, _value(self._data))
         show(self._button, not current)
         show(self._menus, current)
         if not current:
@@ -108,7 +110,3 @@ def _value(field: Field) -> Any:
         return field.value
     except ValueError:  # the editor flags it
         return None
-
-
-def _same(a: Any, b: Any) -> bool:
-    return a is b or (isinstance(a, str) and isinstance(b, str) and a == b)

@@ -5,16 +5,18 @@ from typing import Any
 
 import ipywidgets
 
-from nbkit.config import Config, default_of, section_of
+from nbkit.config import Config, default_of, has_first_defaults, section_of, settings_with, with_first_defaults
 from nbkit.errors import ConfigError, fields_error
 from nbkit.formatting import counted
 from nbkit.methods import applies
 from nbkit.samples import DEMO_DATA, DEMO_MODEL
-from nbkit.ui.draw.markup import muted, text
-from nbkit.ui.form import presets, values
+from nbkit.ui.draw.markup import text
+from nbkit.ui.form import values
+from nbkit.ui.form.bookmark import Place
 from nbkit.ui.form.columns import ColumnChooser
 from nbkit.ui.form.discovery import discover
 from nbkit.ui.form.fields import Field, picker
+from nbkit.ui.form.presets import PresetChooser
 from nbkit.ui.widgets import Section, Widget, WidgetSet, show
 
 _FIRST = {"model": "Model", "data": "Data", "method": "Method"}
@@ -28,14 +30,12 @@ class Editor:
         self._changed = changed
         self._quiet = False
         self._insisting = False  # an empty form is not wrong until somebody tries to use it
+        self.first_defaults = False  # whether it holds a config that release 0.1 saved
+        self._given: dict[str, Any] = {}
         self.config: Config | None = None
         self.problems: dict[str, str] = {}
         self.fields = {name: Field(widgets, name, self._edited, _FIRST.get(name)) for name in Config.model_fields}
-        self.preset = widgets.make(
-            ipywidgets.ToggleButtons, "control presets", description="Preset", options=list(presets.PRESETS)
-        )
-        self.preset.observe(self._preset_chosen, "value")
-        self._preset_help = widgets.html(classes="help")
+        self.preset = PresetChooser(widgets, self.fields, self.fill)
         self.first = widgets.column(self._first_view(widgets), "fields first")
         self.columns = ColumnChooser(widgets, self.fields)
         self.sections: dict[str, Section] = {}
@@ -57,12 +57,44 @@ class Editor:
             data.help,
             method.control,
             method.help,
-            self.preset,
-            self._preset_help,
+            self.preset.buttons,
+            self.preset.help,
         ]
 
     def _members(self, title: str) -> list[Field]:
         return [field for name, field in self.fields.items() if section_of(name) == title and name not in _FIRST]
+
+    def begin(self, config: Config | None, place: Place | None = None) -> None:
+        """Show `config`, which `edits` are counted from, with those that were made to it earlier."""
+        self._insisting = False
+        self._given = {name: default_of(name) for name in self.fields} | dict(config or {})
+        self.load(config or self._given)
+        if place and place.edits:
+            self.first_defaults = place.first_defaults
+            self.fill({name: value for name, value in place.edits.items() if self._takes(name, value)})
+            self.preset.claim(place.from_preset)
+
+    def mark(self, place: Place) -> None:
+        place.edits, place.from_preset, place.first_defaults = self.edits(), self.preset.filled(), self.first_defaults
+
+    def _takes(self, name: str, value: Any) -> bool:
+        """Another release may have had other settings, or other choices."""
+        return name in self.fields and (values.shape_of(name) != "choice" or value in values.choices(name))
+
+    def edits(self) -> dict[str, Any]:
+        drafts = {name: field.draft for name, field in self.fields.items()}
+        return {name: draft for name, draft in drafts.items() if not values.same(name, draft, self._given[name])}
+
+    def paths(self) -> list[Any]:
+        """What may name a file that a run reads."""
+        return [self.fields[name].draft for name in settings_with("path")]
+
+    def load(self, config: Config | Mapping[str, Any]) -> None:
+        """Replace every field."""
+        self.first_defaults = isinstance(config, Config) and has_first_defaults(config)
+        self.fill(dict(config))
+        self.preset.claim_match(self._draft)
+        self._changed()
 
     def fill(self, given: Mapping[str, Any]) -> None:
         """Set several fields as one change."""
@@ -121,13 +153,14 @@ class Editor:
                 self.problems[name] = str(error)
         for title, section in self.sections.items():
             show(section.widget, any(applies(field.name, method) for field in self._members(title)))
-        self._draft = self._validated(given)
+        draft = self._validated(given)
+        self._draft = with_first_defaults(draft) if self.first_defaults else draft
         missing = [name for name in _STAND_INS if name not in given and name not in self.problems]
         wrong = dict(self.problems)
         self.problems = {name: f"is required. {Config.model_fields[name].description}" for name in missing} | wrong
         self.config = None if self.problems else self._draft
         self.flag(self.problems if self._insisting else wrong)
-        self._show_preset()
+        self.preset.follow(self._draft)
         self.columns.follow()
         self._changed()
 
@@ -141,19 +174,3 @@ class Editor:
                     self.problems = error.fields | self.problems
                     return Config(**_STAND_INS)
                 self.problems = error.fields | self.problems
-
-    def _show_preset(self) -> None:
-        title = presets.matching(dict(self._draft))
-        self._quiet = True
-        self.preset.value = title
-        self._quiet = False
-        self._preset_help.value = muted(presets.PRESETS[title].about if title else "Your own settings.")
-
-    def _preset_chosen(self, change: Any) -> None:
-        if self._quiet or change.new is None:
-            return
-        given = presets.values_of(change.new)
-        if change.new == "Quick trial":  # one click is enough to try nbkit out
-            samples = {"model": DEMO_MODEL, "data": DEMO_DATA}
-            given |= {name: value for name, value in samples.items() if "required" in self.problems.get(name, "")}
-        self.fill(given)

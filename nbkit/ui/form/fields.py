@@ -14,7 +14,12 @@ from nbkit.ui.form import values
 from nbkit.ui.widgets import Widget, WidgetSet, mark, show
 
 _BOXES = {"line": ipywidgets.Text, "paragraph": ipywidgets.Textarea, "mapping": ipywidgets.Textarea}
-_EXAMPLES = {"trainer_args": "such as  warmup_steps: 10", "columns": "such as  prompt: question"}
+_EXAMPLES = {
+    "trainer_args": "such as  warmup_steps: 10",
+    "columns": "such as  prompt: question",
+    "chat_template_kwargs": "such as  enable_thinking: false",
+}
+_WORDS = {True: "yes", False: "no"}
 _SECRET = "held a secret, which was removed because notebooks can save their widgets. Set HF_TOKEN instead."
 
 
@@ -46,11 +51,19 @@ class Field:
         if not self._is_box:
             self.control.value = value
             return
-        in_memory = self.name == "data" and not isinstance(value, str | None)
+        in_memory = values.in_memory(self.name, value)
         text = "" if in_memory or value == default_of(self.name) else plain(values.to_text(value))
         self._given, self._held_secret = (text, value), False
         self.control.placeholder = f"Your {type(value).__name__}, held in memory" if in_memory else _hint(self.name)
         self.control.value = text
+
+    @property
+    def draft(self) -> Any:
+        """The value, or else the text that cannot be read yet. What held a secret counts as empty."""
+        try:
+            return self.value
+        except ValueError:
+            return default_of(self.name) if self._held_secret else self.control.value
 
     def _edited(self, change: Any) -> None:
         if self._is_box and (safe := redact(change.new)) != change.new:
@@ -86,7 +99,8 @@ def _control(widgets: WidgetSet, name: str, label: str) -> Widget:
     if name == "method":
         options = [(method.title, key) for key, method in METHODS.items()]
         return widgets.make(ipywidgets.ToggleButtons, classes, options=options, **common)
-    return widgets.make(ipywidgets.Dropdown, classes, options=values.choices(name), **common)
+    options = [(_WORDS.get(choice, choice), choice) for choice in values.choices(name)]
+    return widgets.make(ipywidgets.Dropdown, classes, options=options, **common)
 
 
 def picker(widgets: WidgetSet, field: Field, offers: list[tuple[str, str]]) -> Widget:

@@ -1,54 +1,61 @@
 """What `nbkit.form()` returns."""
 
+import contextlib
+import itertools
 import os
+import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
-
-from IPython.display import display
 
 from nbkit.config import Config
 from nbkit.errors import NbkitError
+from nbkit.jobs import listing
 from nbkit.jobs.job import Job
 from nbkit.store.folder import RunFolder
 from nbkit.ui import kernel
-from nbkit.ui.draw import style
-from nbkit.ui.draw.markup import muted
+from nbkit.ui.form.bookmark import Bookmark, started_here
 from nbkit.ui.form.code import as_code
-from nbkit.ui.form.live import LivePanel
 from nbkit.ui.form.setup import Setup
-from nbkit.ui.panel.prompt_box import PromptBox, can_answer
+from nbkit.ui.message import Files
 from nbkit.ui.panel.run_reader import RunReader
 from nbkit.ui.panel.snapshot import Snapshot
-from nbkit.ui.panel.summary_text import headline
-from nbkit.ui.widgets import Widget, WidgetSet, present, show
+from nbkit.ui.runs.stage import OpenRun, Stage
+from nbkit.ui.widgets import Widget, WidgetSet, present
 
 _SHELF: "kernel.Shelf[Form]" = kernel.Shelf(room=4)
 
 
 class Form:
-    """Sets a run up and follows it. `run` is the latest one started here, or None."""
+    """Sets a run up and follows it. It takes up the edits and the run that its cell had the last time."""
 
-    def __init__(self, config: Config | None, start: Callable[[Config], Any]) -> None:
-        self.run: Any = None
-        self._start_run = start
-        self._live: LivePanel | PromptBox | None = None  # what is on the stage
-        self._summaries: list[dict[str, str]] = []
-        self._output: Any = None  # where the summaries go
-        self._open(config)
+    def __init__(self, config: Config | None, start: Callable[[Config], Any], open_run: OpenRun = Path) -> None:
+        self._given = config and config.replace()
+        self._start_run, self._open_run = start, open_run
+        self._bookmark = Bookmark(config)
+        self._open(None)
 
-    def _open(self, config: Config | None) -> None:
-        replaced = _SHELF.add(self)
+    def _open(self, run: Any) -> None:
+        opened = {Path(one): one for one in (run, *(form.run for form in _SHELF.add(self))) if one is not None}
+        place, self._closed = self._bookmark.place, True  # until the place is restored, and may be written again
         self._widgets = widgets = WidgetSet()
-        self._setup = Setup(widgets, config, self._start)
-        self._stage = widgets.column([])
-        self._outcome = widgets.html(classes="grow")
-        self._after = widgets.row([self._outcome, widgets.button("Back to the settings", self._edit)], "hidden")
-        self.widget: Widget = widgets.card(style.FORM, [self._setup.widget, self._stage, self._after])
+        self._stage = stage = Stage(widgets, self._open_run, "Back to the settings", self._moved, self._ended)
+        self._setup = setup = Setup(widgets, stage, self._find_runs, self._start, self._remember)
+        self.widget: Widget = widgets.column([widgets.card([setup.widget, stage.widget]), stage.output.widget])
+        setup.editor.begin(self._given, place)
+        if edits := setup.editor.edits():
+            kept = f"Your edits to {', '.join(f'`{name}`' for name in edits)} were kept."
+            setup.kept.say("info", kept, ("Discard them", lambda: setup.editor.begin(self._given)))
+        if place.run:
+            with contextlib.suppress(NbkitError):  # its folder has been deleted
+                stage.recall(opened.get(Path(place.run)) or self._open_run(Path(place.run)))
         self._closed = False
-        # Running the cell again must not leave a run going with nothing on screen to stop it.
-        for form in (self, *replaced):
-            if form.run is not None and self._live is None:
-                self._rejoin(form.run)
+        self._moved()
+
+    @property
+    def run(self) -> Any:
+        """The latest `Run` that was started or opened here, or None."""
+        return self._stage.run
 
     @property
     def config(self) -> Config:
@@ -60,79 +67,93 @@ class Form:
 
     @config.setter
     def config(self, config: Config) -> None:
-        self._setup.editor.fill(dict(config))
+        self._setup.editor.load(config)
 
-    def _start(self) -> None:
-        if not self._setup.shown:  # the second half of a double click
+    def _remember(self) -> None:
+        if not self._closed:
+            self._setup.editor.mark(place := self._bookmark.place)
+            place.run = self.run and os.fspath(self.run)
+            self._bookmark.save()
+
+    def _moved(self) -> None:
+        self._remember()
+        self._setup.follow_stage()
+
+    def _find_runs(self) -> list[Path]:
+        """Also those outside the usual folder, since one of them may hold the GPUs."""
+        config = self._setup.editor.config
+        named = [Path(path).expanduser() for path in (self.run, config and config.output_dir) if path]
+        usual = listing.runs_in(listing.DEFAULT_FOLDER)
+        return listing.newest_first([*usual, *named, *started_here(), *listing.card_holders()])
+
+    def _start(self, beside: Path | None = None) -> None:
+        """`beside` is the folder of a run with these settings, which a new one is to leave alone."""
+        if self._stage.shown:  # the second half of a double click
             return
-        with self._setup.reporting_errors():
-            config = self._setup.editor.require()
-            with self._setup.starting():
-                self.run = self._start_run(config.replace())
-            self._follow(Job(RunFolder(os.fspath(self.run))))
+        setup, began = self._setup, time.time()
+        with setup.starting():
+            config = setup.editor.require()
+            changes = {"output_dir": str(_unused(beside))} if beside else {}
+            if changes and config.output_dir:  # an empty box stays so, and later settings get their own folders
+                setup.editor.fill(changes)
+            self._show_started(self._start_run(config.replace(**changes)), began)
+        taken = setup.editor.config and setup.editor.config.output_dir
+        if not self._stage.shown and taken and RunFolder(taken).exists():
+            setup.message.offer(("Start a new run", lambda: self._start(Path(taken))))
 
-    def _rejoin(self, run: Any) -> None:
-        try:
-            job = Job(RunFolder(os.fspath(run)))
-        except NbkitError:  # its folder has been deleted
-            return
-        if job.poll() == "running":
-            self.run = run
-            self._follow(job)
+    def _show_started(self, run: Any, began: float) -> None:
+        """The same settings find their earlier run, and the user is told."""
+        job = Job(RunFolder(os.fspath(run)))
+        status, started = job.poll(), job.progress.started or 0
+        if status == "finished" and started < began:
+            when = time.strftime("%d %b at %H:%M", time.localtime(started)).lstrip("0")
+            remark = f"Nothing was trained: a run with these settings, started on {when}, has already finished."
+            self._stage.show(run)
+            self._stage.message.say("warning", remark, ("Start a new run", lambda: self._start_anew(job.folder.path)))
+        elif started < began:
+            self._stage.follow(run, "A run with these settings was already going. This is that run.")
+        elif job.progress.checkpoint:
+            remark = f"An unfinished run had these settings. It goes on from step {job.progress.checkpoint:,}."
+            self._stage.follow(run, remark)
+        else:
+            self._stage.follow(run)
 
-    def _follow(self, job: Job) -> None:
-        self._live = live = LivePanel(RunReader(job), self._ended)
-        self._setup.show(False)
-        self._stage.children = [live.widget]
-        live.clock.tick()
+    def _start_anew(self, beside: Path) -> None:
+        self._stage.leave()
+        self._start(beside)
 
     def _ended(self, reader: RunReader, run: Snapshot) -> None:
-        self._drop_panel()
-        self._summaries.insert(0, reader.summary(run))
-        if self._output:
-            self._output.update(self._joined_summaries(), raw=True)
+        """A failure brings the settings back, since that is where most are put right."""
         if run.failure:
-            self._edit()
-            self._setup.complain(run.failure.message)
-        else:
-            self._outcome.value = muted(f"{headline(run)}. The run is in `form.run`.")
-            show(self._after, True)
-            if can_answer(run):
-                self._live = PromptBox(run)
-                self._stage.children = [self._live.widget]
-
-    def _edit(self) -> None:
-        self._drop_panel()
-        show(self._after, False)
-        self._setup.show(True)
-
-    def _drop_panel(self) -> None:
-        live, self._live = self._live, None
-        if live:
-            self._stage.children = []
-            live.close()
-
-    def _joined_summaries(self) -> dict[str, str]:
-        gaps = {"text/html": "<br>", "text/plain": "\n\n"}
-        return {kind: gap.join(summary[kind] for summary in self._summaries) for kind, gap in gaps.items()}
+            self._stage.leave()
+            if (plan := reader.plan.get()) and not plan.fits and run.failure.error == "ConfigError":
+                self._setup.preview.show_refusal(reader.report.get(), plan)
+            else:
+                self._setup.message.say("error", run.failure.message, files=Files(self._setup.editor.paths()))
 
     def close(self) -> None:
         """Take the form off the page. A run that it started goes on, and `config` and `run` stay."""
-        self._drop_panel()
-        self._setup.close()
-        self._widgets.close()
         self._closed = True
+        self._stage.close()
+        self._setup.pause()
+        self._widgets.close()
 
     def _ipython_display_(self, **_: Any) -> None:
         if not kernel.shows_widgets():
             print(self)
             return
         if self._closed:
-            self._open(self._setup.editor.config)
+            self._open(self.run)
         present(self.widget, "nbkit's form. Run the cell to see it.")
-        self._output = display(self._joined_summaries(), raw=True, display_id=True)
+        self._stage.output.show()
 
     def __repr__(self) -> str:
         config = self._setup.editor.config
         advice = "The form needs somebody at a notebook. Without one, call nbkit.train"
         return f"{advice}:\n\n{as_code(config)}" if config else f"{advice}(model=..., data=...)."
+
+
+def _unused(folder: Path) -> Path:
+    folder = folder.expanduser().resolve()
+    names = (folder.with_name(f"{folder.name}-{number}") for number in itertools.count(2))
+    return next(name for name in names if not name.exists())

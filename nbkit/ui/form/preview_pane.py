@@ -7,6 +7,7 @@ from typing import Any
 import ipywidgets
 
 from nbkit.config import Config, default_of, settings_with
+from nbkit.data.report import DataReport
 from nbkit.formatting import share
 from nbkit.jobs.preview import Preview
 from nbkit.planning.plan import Fix, Plan
@@ -14,6 +15,7 @@ from nbkit.ui.clock import Clock
 from nbkit.ui.draw.data_report import report, report_remark
 from nbkit.ui.draw.markup import muted, notice, prose
 from nbkit.ui.draw.plan_bar import plan_details
+from nbkit.ui.message import Files, Message
 from nbkit.ui.widgets import Section, WidgetSet, show
 
 _SETTLING = 1.5  # seconds without a change before work starts, so that half-typed names are not looked up
@@ -27,16 +29,18 @@ class PreviewPane:
     def __init__(self, widgets: WidgetSet, apply: Callable[[Mapping[str, Any]], None]) -> None:
         self.clock = Clock(widgets, self._advance)
         self.status = widgets.html(classes="grow")
-        self._alerts = widgets.html()
+        self._warnings, self._error = widgets.html(), Message(widgets, self.check_again)
+        self.errors = widgets.column([self._error.widget])
         self._fixes = [_FixRow(widgets, apply) for _ in range(_MOST_FIXES)]
-        self.findings = widgets.column([self._alerts, *(row.widget for row in self._fixes)])
+        self.findings = widgets.column([self._warnings, self.errors, *(row.widget for row in self._fixes)])
         self._data = Section(widgets, "Data report", widgets.html())
         self._machine = widgets.make(ipywidgets.Dropdown, "control target", description="Plan for", options=_MACHINES)
-        self._machine.observe(lambda _: self._restart(self._config), "value")
+        self._machine.observe(lambda _: self.check_again(), "value")
         self._drawing = widgets.html()
         self._plan = Section(widgets, "Memory plan", widgets.column([self._machine, self._drawing], "fields"))
         self.sections = [self._data.widget, self._plan.widget]
         self._config: Config | None = None
+        self._files = Files()
         self._changed = 0.0
         self._answered = False
         self._preview: Preview | None = None
@@ -47,13 +51,24 @@ class PreviewPane:
         if config:
             unseen = set(settings_with("costless")) - set(settings_with("tokens", "pairs"))
             config = config.replace(**{name: default_of(name) for name in unseen})
-        if config != self._config or not (self._answered or self.clock.running):
+        if config != self._config or self._files.changed() or not (self._answered or self.clock.running):
             self._restart(config)
+
+    def check_again(self) -> None:
+        self._restart(self._config)
+
+    def show_refusal(self, data: DataReport | None, plan: Plan) -> None:
+        """What a run found that was refused for lack of memory, so that its fixes need not be worked out again."""
+        with self.clock.lock:
+            self._machine.value = ""
+            self.pause()
+            self._show(data, plan, "The run did not start, though `ignore_plan` would start it as it is.")
 
     def _restart(self, config: Config | None) -> None:
         with self.clock.lock:
             self.pause()
             self._config, self._changed, self._answered = config, time.monotonic(), False
+            self._files = Files(getattr(config, name, None) for name in settings_with("path"))
             self._clear()
             if config:
                 self.status.value = muted("Reading the data and planning memory. You need not wait.")
@@ -67,7 +82,8 @@ class PreviewPane:
                 self._preview = None
 
     def _clear(self) -> None:
-        self.status.value = self._alerts.value = ""
+        self.status.value = self._warnings.value = ""
+        self._error.clear()
         self._data.fill("")
         self._drawing.value = self._plan.remark.value = ""
         show(self._plan.widget, self._config is not None)
@@ -81,35 +97,36 @@ class PreviewPane:
             self._preview = preview = self._preview or Preview(self._config, self._machine.value or None)
             if not preview.done():
                 return
-            self._clear()
-            self._show(preview)
+            self._show(preview.report, preview.plan)
+            if preview.error:
+                self._error.say("error", str(preview.error), ("Check again", self.check_again), self._files)
         except Exception as error:  # such as data in memory that cannot be sent; Start may still work
             self._clear()
-            self._alerts.value = notice("warning", f"The data could not be examined here: {error}")
+            self._error.say("warning", f"The data could not be examined here: {error}", files=self._files)
         self._preview, self._answered = None, True
         self.clock.stop()
 
-    def _show(self, preview: Preview) -> None:
-        alerts = [notice("warning", text) for part in (preview.report, preview.plan) if part for text in part.warnings]
-        if preview.report:
-            self._data.fill(report(preview.report), report_remark(preview.report))
-        if preview.plan:
-            alerts += self._show_plan(preview.plan)
-        if preview.error:
-            alerts.append(notice("error", str(preview.error)))
-        self._alerts.value = "".join(alerts)
+    def _show(self, data: DataReport | None, plan: Plan | None, lead: str = "") -> None:
+        self._clear()
+        self._answered = True
+        warnings = [text for part in (data, plan) if part for text in part.warnings]
+        self._warnings.value = "".join(notice("warning", text) for text in warnings)
+        if data:
+            self._data.fill(report(data), report_remark(data))
+        if plan:
+            self._show_plan(plan, lead)
 
-    def _show_plan(self, plan: Plan) -> list[str]:
+    def _show_plan(self, plan: Plan, lead: str) -> None:
         self.status.value = muted(plan.summary())
         self._drawing.value = plan_details(plan)
         self._plan.remark.value = muted(share(plan.peak_bytes, plan.capacity_bytes))
         if plan.fits:
-            return []
+            return
         self._plan.open()
         for row, fix in zip(self._fixes, plan.fixes, strict=False):
             row.offer(fix)
         advice = "Any one of these would fit:" if plan.fixes else "No setting makes it fit. Choose a smaller model."
-        return [notice("error", " ".join([*plan.problems, advice]))]
+        self._error.say("error", " ".join([lead, *plan.problems, advice]).strip())
 
 
 class _FixRow:

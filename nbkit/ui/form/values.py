@@ -5,7 +5,7 @@ from typing import Any, Literal, get_args, get_origin
 
 import yaml
 
-from nbkit.config import Config, default_of, takes_mapping
+from nbkit.config import Config, default_of, is_switch, settings_with, takes_mapping
 from nbkit.yaml_text import read_yaml, write_yaml
 
 Shape = Literal["flag", "choice", "mapping", "paragraph", "line"]
@@ -15,15 +15,24 @@ def shape_of(name: str) -> Shape:
     annotation = Config.model_fields[name].annotation
     if annotation is bool:
         return "flag"
-    if get_origin(annotation) is Literal:
+    if get_origin(annotation) is Literal or is_switch(name):
         return "choice"
     if takes_mapping(name):
         return "mapping"
-    return "paragraph" if name == "chat_template" else "line"
+    return "paragraph" if name in ("chat_template", "system_prompt") else "line"
+
+
+def in_memory(name: str, value: Any) -> bool:
+    """Whether this is data that no box can hold."""
+    return name in settings_with("source") and not isinstance(value, str | None)
+
+
+def same(name: str, a: Any, b: Any) -> bool:
+    return a is b or not (in_memory(name, a) or in_memory(name, b) or a != b)
 
 
 def choices(name: str) -> tuple[Any, ...]:
-    return get_args(Config.model_fields[name].annotation)
+    return ("auto", True, False) if is_switch(name) else get_args(Config.model_fields[name].annotation)
 
 
 def to_text(value: Any) -> str:

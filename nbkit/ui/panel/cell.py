@@ -2,18 +2,19 @@
 
 import time
 
-from IPython.display import display
-
 from nbkit.jobs.job import Job
+from nbkit.ui import kernel
 from nbkit.ui.clock import PERIOD
-from nbkit.ui.draw import markup, style
+from nbkit.ui.draw import markup
+from nbkit.ui.lasting_output import LastingOutput
 from nbkit.ui.panel.panel import Panel
 from nbkit.ui.panel.plain_progress import Echo
 from nbkit.ui.panel.prompt_box import PromptBox, can_answer
 from nbkit.ui.panel.run_reader import RunReader
-from nbkit.ui.widgets import WidgetSet, present
+from nbkit.ui.widgets import WidgetSet
 
 _HOW_TO_STOP = {"train": "Interrupt the kernel (■) to save and stop.", "launch": "Interrupt the kernel (■) to stop."}
+_SHELF: "kernel.Shelf[WidgetSet]" = kernel.Shelf(room=4)
 
 
 class CellView:
@@ -26,8 +27,10 @@ class CellView:
         self._due = time.monotonic() + PERIOD
         # Clicks wait in a queue while a cell runs, so a Stop button would do nothing.
         hint = widgets.html(markup.block("aside nbk-footer", markup.muted(_HOW_TO_STOP[job.kind])))
-        card = widgets.card(style.PANEL, [self._panel.widget, hint])
-        self._output = present(card, "nbkit's panel. If it does not appear, set NBKIT_PLAIN=1 for plain progress.")
+        _SHELF.add(lasting := WidgetSet())  # a page that was reloaded gets the summary through these
+        self._output = LastingOutput(lasting)
+        self._frame = lasting.column([widgets.card([self._panel.widget, hint])])
+        self._output.show(self._frame, "nbkit's panel. If it does not appear, set NBKIT_PLAIN=1 for plain progress.")
 
     def refresh(self) -> None:
         self._echo.flush()
@@ -41,8 +44,8 @@ class CellView:
         try:
             self._echo.flush(final=True)
             run = self._reader.snapshot()
-            display(self._reader.summary(run), raw=True)
-            self._output.update({"text/plain": ""}, raw=True)
+            self._output.write(self._reader.summary(run), last=True)
+            self._frame.children = [self._output.widget]
             if can_answer(run):
                 PromptBox(run).show_alone()
         finally:

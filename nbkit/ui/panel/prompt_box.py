@@ -8,7 +8,7 @@ from nbkit.inference.generation import GenerationTask
 from nbkit.store.folder import RunFolder
 from nbkit.ui import kernel
 from nbkit.ui.clock import Clock
-from nbkit.ui.draw import markup, style
+from nbkit.ui.draw import markup
 from nbkit.ui.panel.snapshot import Snapshot
 from nbkit.ui.results.answers_view import answers_html
 from nbkit.ui.widgets import WidgetSet, present, show
@@ -29,22 +29,22 @@ class PromptBox:
         self._prompt = widgets.make(
             ipywidgets.Textarea, "grow", placeholder="Write a prompt to see the base and the tuned model answer it"
         )
-        self._button = widgets.button("Ask", self._press, "primary")
+        self._button = widgets.button("Ask", self._ask, "primary")
         self._state, self._answers = widgets.html(classes="grow"), widgets.html(classes="replies")
-        self._waiting = widgets.row([self._state, self.clock.widget], "hidden")
+        cancel = widgets.button("Cancel", self._cancel)
+        self._waiting = widgets.row([self._state, self.clock.widget, cancel], "waiting hidden")
         self.widget = widgets.column([widgets.row([self._prompt, self._button]), self._waiting, self._answers], "ask")
 
-    def _press(self) -> None:
+    def _ask(self) -> None:
         with self.clock.lock:
-            if self._generating:
-                self._rest()
+            if self._generating:  # the second half of a double click
                 return
             try:
                 self._generating = GenerationTask(self._folder, self._prompt.value)
             except NbkitError as error:
                 self._answers.value = markup.notice("error", str(error))
                 return
-            self._button.description, self._answers.value = "Cancel", ""
+            self._button.disabled, self._answers.value = True, ""
             show(self._waiting, True)
             self.clock.start()
             self.clock.tick()
@@ -63,21 +63,23 @@ class PromptBox:
         finally:
             self._rest()
 
+    def _cancel(self) -> None:
+        with self.clock.lock:
+            self._rest()
+
     def _rest(self) -> None:
         if self._generating:
             self._generating.task.cancel()
-        self._generating, self._button.description = None, "Ask"
+        self._generating, self._button.disabled = None, False
         self.clock.stop()
         show(self._waiting, False)
 
     def show_alone(self) -> None:
         """In a card of its own, until the cell is run again."""
         _SHELF.add(self)
-        present(
-            self._widgets.card(style.FORM, [self.widget]), "`run.generate(prompts)` asks the base and the tuned model."
-        )
+        about = f'`{self._folder.code}.generate("Hello")` asks the base and the tuned model.'
+        present(self._widgets.card([self.widget]), about)
 
     def close(self) -> None:
-        with self.clock.lock:
-            self._rest()
-            self._widgets.close()
+        self._cancel()
+        self._widgets.close()

@@ -3,13 +3,14 @@
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Generic, TypeVar
 
 from nbkit.data.report import DataReport
 from nbkit.errors import NbkitError
 from nbkit.jobs.job import Job
-from nbkit.methods import METHODS
+from nbkit.jobs.listing import title_of
 from nbkit.planning.plan import Plan
 from nbkit.settings import Settings
 from nbkit.store.curves import Series
@@ -21,6 +22,7 @@ from nbkit.ui.draw.summary_html import summary
 from nbkit.ui.panel.logs import LogFile, RankLogs
 from nbkit.ui.panel.snapshot import Snapshot
 from nbkit.ui.panel.summary_text import summary_text
+from nbkit.verdicts.verdict import Verdict
 
 _LOG_LINES, _LOG_COLUMNS, _LOG_BACKLOG = 200, 400, 32_000
 
@@ -49,7 +51,7 @@ class Document(Generic[Content]):
 class RunReader:
     def __init__(self, job: Job) -> None:
         self.job = job
-        self._title = _title(job)
+        self._title = title_of(job)
         self._settings = Document(job.folder.settings_file, Settings.load)
         self.report = Document(job.folder.report_file, DataReport.load)
         self.plan = Document(job.folder.plan_file, Plan.load)
@@ -63,7 +65,8 @@ class RunReader:
         status = job.poll()
         running = status == "running"
         failure = job.failure() if status == "failed" else None
-        now = time.time() if running else self._last_sign_of_life()
+        now = time.time() if running else progress.last_seen
+        seconds = max(0, now - progress.started) if progress.started and now else None
         results = (path for path in (folder.adapter, folder.model) if path.is_dir())
         ranks = [rank for _, rank in sorted(progress.ranks.items())]
         return Snapshot(
@@ -79,13 +82,14 @@ class RunReader:
             settings=self._settings.get(),
             step=progress.step,
             total_steps=progress.total_steps,
-            seconds=max(0, now - progress.started) if progress.started and now else None,
+            seconds=None if seconds is None else seconds + (progress.earlier_seconds or 0),
+            resumed_seconds=None if progress.earlier_seconds is None else seconds,
             seconds_left=progress.seconds_left if running else None,
             budget_left=max(0, progress.deadline - now) if running and progress.deadline and now else None,
             tokens_per_second=progress.tokens_per_second,
             latest=progress.steps[-1] if progress.steps else {},
             evaluations=tuple(sorted(progress.evaluations, key=lambda row: row["step"])),
-            verdict=progress.verdict,
+            verdict=self._verdict(),
             judged_step=progress.standing.step if progress.standing else 0,
             kept_step=progress.kept.step if progress.kept else None,
             checkpoint=progress.checkpoint,
@@ -98,13 +102,12 @@ class RunReader:
     def _notes(self) -> tuple[Note, ...]:
         """The warnings of the data report and the plan count too, since few people unfold those. None repeats."""
         found = [text for source in (self.report.get(), self.plan.get()) if source for text in source.warnings]
-        return tuple(dict.fromkeys([*(Note("warning", text) for text in found), *self.job.progress.notes]))
+        notes = [*(Note("warning", text) for text in found), *self.job.progress.notes]
+        return tuple(dict.fromkeys(Note(note.level, self.job.folder.addressed(note.text)) for note in notes))
 
-    def _last_sign_of_life(self) -> float | None:
-        try:
-            return max((path.stat().st_mtime for path in self.job.folder.events.glob("*.jsonl")), default=None)
-        except OSError:
-            return None
+    def _verdict(self) -> Verdict | None:
+        found, addressed = self.job.progress.verdict, self.job.folder.addressed
+        return found and replace(found, text=addressed(found.text), problems=tuple(map(addressed, found.problems)))
 
     def log(self) -> list[str]:
         """The last lines. A launch has none here, since its ranks' output goes to the cell."""
@@ -126,17 +129,6 @@ class RunReader:
             folds.append(fold("Memory plan", plan_details(plan), plan_remark(plan, run.peaks)))
         html = summary(run, self.series.update(self.job.progress), folds, self.log()[-50:])
         return {"text/html": html, "text/plain": summary_text(run)}
-
-
-def _title(job: Job) -> str:
-    if job.kind == "launch":
-        return "Launch"
-    try:
-        config = job.folder.config()
-    except NbkitError:
-        return job.folder.path.name
-    model = Path(config.model).name if config.model.count("/") > 1 else config.model
-    return f"{METHODS[config.method].title} · {model}"
 
 
 def _shortened(line: str) -> str:

@@ -23,7 +23,8 @@ class Snapshot:
     settings: Settings | None = None
     step: int = 0
     total_steps: int | None = None
-    seconds: float | None = None  # since the latest start, or from then to the end
+    seconds: float | None = None  # that it has run in all, without the pauses
+    resumed_seconds: float | None = None  # those since it was last resumed, if it was
     seconds_left: float | None = None
     budget_left: float | None = None
     tokens_per_second: float | None = None

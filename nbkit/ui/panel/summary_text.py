@@ -3,6 +3,7 @@
 import math
 
 from nbkit.formatting import counted, format_duration, format_size, number, percent
+from nbkit.store.folder import RunFolder
 from nbkit.system.secrets import plain
 from nbkit.ui.panel.snapshot import Snapshot
 
@@ -25,6 +26,8 @@ def headline(run: Snapshot) -> str:
         words.append(steps if run.status == "finished" else f"after {steps}")
     if run.seconds is not None:
         words.append(f"in {format_duration(run.seconds)}")
+    if run.resumed_seconds is not None:
+        words.append(f"({format_duration(run.resumed_seconds)} since resuming)")
     return " ".join(words)
 
 
@@ -79,7 +82,7 @@ def _places(run: Snapshot) -> list[tuple[str, str]]:
 
 def next_step(run: Snapshot) -> str | None:
     if run.kind == "train" and run.status == "stopped" and run.checkpoint:
-        return f"`run.resume()` continues from step {run.checkpoint:,}."
+        return f"`{RunFolder(run.folder).code}.resume()` continues from step {run.checkpoint:,}."
     return None
 
 

@@ -41,7 +41,7 @@ class Comparison:
         rows, names = [], differing(self._entries)
         for entry in self._entries:
             row = {"folder": entry.folder, **{name: entry.settings.get(name) for name in names}}
-            row |= {"status": entry.status, "step": entry.step}
+            row |= {"status": entry.status, "step": entry.step, "verdict": entry.verdict}
             rows.append(row | {name: value for name, value in _results(entry).items() if value is not None})
         return pd.DataFrame(rows)
 
@@ -77,12 +77,13 @@ def _cells(entries: Sequence[Entry]) -> tuple[list[str], list[list[str]]]:
     if len(set(map(tuple, settings))) < len(entries) or not titles:
         titles.append("Folder")
         settings = [[*row, _setting(entry.folder.name)] for row, entry in zip(settings, entries, strict=True)]
-    rows = []
+    rows, judged = [], any(entry.verdict for entry in entries)
     for index, (entry, own) in enumerate(zip(entries, settings, strict=True), 1):
         scored = entry.held_out.get("step", entry.step)
         state = state_of(entry) + f", scored at {scored:,.0f}" * (scored != entry.step)
-        rows.append([str(index), *own, state, *(_RESULTS[name][1](_results(entry)[name]) for name in results)])
-    return ["Run", *titles, "Status", *(_RESULTS[name][0] for name in results)], rows
+        figures = [_RESULTS[name][1](_results(entry)[name]) for name in results]
+        rows.append([str(index), *own, state, *[entry.verdict or MISSING] * judged, *figures])
+    return ["Run", *titles, "Status", *["Verdict"] * judged, *(_RESULTS[name][0] for name in results)], rows
 
 
 def _setting(value: Any) -> str:
@@ -113,14 +114,10 @@ def _warnings(entries: Sequence[Entry]) -> list[str]:
     return [f"Run{'s' * (len(which) > 1)} {', '.join(which)}: {warning}" for warning, which in runs.items()]
 
 
-def _advice(entries: Sequence[Entry]) -> list[str]:
-    return cautions(differing(entries)) if any(entry.held_out for entry in entries) else []
-
-
 def _as_text(entries: Sequence[Entry]) -> str:
     titles, rows = _cells(entries)
     lines = [f"{counted(len(entries), 'run')}: {_tally(entries)}", text_table([titles, *rows])]
-    return plain("\n".join([*lines, *_failures(entries), *_warnings(entries), *_advice(entries)]))
+    return plain("\n".join([*lines, *_failures(entries), *_warnings(entries), *cautions(entries)]))
 
 
 def _as_html(entries: Sequence[Entry]) -> str:
@@ -134,6 +131,6 @@ def _as_html(entries: Sequence[Entry]) -> str:
         table(titles, cells),
         *(notice("error", failure) for failure in _failures(entries)),
         *(notice("warning", warning) for warning in _warnings(entries)),
-        *(notice("info", caution) for caution in ([] if going else _advice(entries))),
+        *(notice("info", caution) for caution in ([] if going else cautions(entries))),
         overlays([entry.curves for entry in entries]),
     )

@@ -36,7 +36,7 @@ def _title(found: Measures) -> str:
 
 def _remarks(found: Measures) -> list[str]:
     if not found.reward_accuracy:
-        return ["This data has one answer a row, so there is no accuracy. `run.evaluate(pairs)` gives one."]
+        return ["This data has one answer a row, so there is no accuracy. Evaluate on pairs for one."]
     share = " ".join(cell(found.reward_accuracy, ".0%"))
     return [f"Training favoured the chosen answer in {share} of pairs, which DPO calls reward accuracy."]
 

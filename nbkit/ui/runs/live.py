@@ -1,4 +1,4 @@
-"""The panel of a run that the form started. No cell is running, so the page's clock drives it and Stop is a button."""
+"""The panel of a run that no cell waits for, so the page's clock drives it and Stop is a button."""
 
 from collections.abc import Callable
 
