@@ -17,6 +17,7 @@ setup-full: .venv/.installed-full
 	$(INSTALL) --constraint constraints.txt --editable ".[dev,browser,platforms]"
 	$(INSTALL) --no-deps --upgrade --target .venv-widgets7 --requirement tests/ui/widgets7.txt
 	scripts/install_chromium.sh
+	scripts/install_llama_cpp.sh
 	touch $@
 
 demo: setup

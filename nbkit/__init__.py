@@ -16,7 +16,7 @@ from nbkit.samples import DEMO_DATA
 from nbkit.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from nbkit.api import compare, doctor, form, launch, list_runs, monitor, plan, sweep, train
+    from nbkit.api import compare, doctor, form, launch, list_runs, make_pairs, monitor, plan, sweep, train
     from nbkit.data.pairs import Pairs, load_pairs
     from nbkit.run import Run
     from nbkit.training.callback import Callback as Callback
@@ -32,6 +32,7 @@ _HOMES = {
     "launch": "nbkit.api",
     "list_runs": "nbkit.api",
     "load_pairs": "nbkit.data.pairs",
+    "make_pairs": "nbkit.api",
     "monitor": "nbkit.api",
     "plan": "nbkit.api",
     "sweep": "nbkit.api",
@@ -54,6 +55,7 @@ __all__ = [
     "launch",
     "list_runs",
     "load_pairs",
+    "make_pairs",
     "monitor",
     "plan",
     "sweep",

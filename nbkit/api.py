@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from nbkit.checkup.checks import check_up
 from nbkit.checkup.findings import Checkup
-from nbkit.config import Config, as_config
-from nbkit.errors import RunError
+from nbkit.config import Config, as_config, settings_with
+from nbkit.errors import ConfigError, RunError
+from nbkit.inference import scoring_answers
+from nbkit.inference.generation import Sampling
 from nbkit.jobs import calls, starting
 from nbkit.jobs.job import Job
 from nbkit.jobs.opening import opened
@@ -16,8 +18,10 @@ from nbkit.sweeps.comparison import Runs, read_entries
 from nbkit.system.secrets import plain
 from nbkit.ui.follow import follow
 from nbkit.ui.results.comparison_view import Comparison
+from nbkit.ui.status_line import wait_for
 
 if TYPE_CHECKING:
+    from nbkit.data.pairs import Pairs
     from nbkit.planning.machines import Hardware
     from nbkit.planning.plan import Plan
     from nbkit.ui.form.form import Form
@@ -85,6 +89,33 @@ def sweep(config: Config | str | os.PathLike[str] | None = None, **fields: Any) 
         Run(folder.path, trust_remote_code=folder.trust_remote_code)
         for folder in queue.sweep(config, fields, SweepView)
     ]
+
+
+def make_pairs(
+    model: Run | str | os.PathLike[str],
+    prompts: Any,
+    score: Callable[[Any, str], float],
+    samples: int = 4,
+    max_new_tokens: int = 256,
+    *,
+    temperature: float = 1.0,
+    top_p: float = 1.0,
+    top_k: int = 0,
+    seed: int = 0,
+    **fields: Any,
+) -> "Pairs":
+    """Sample answers to each prompt on every GPU, and pair the best by `score(prompt, answer)` with the worst.
+
+    `model` is a run, whose tuned model answers, or what `train` takes, with `fields` such as `quantization`. The
+    samples are kept, so after an interrupt or an error in `score`, the same call goes on with them.
+    """
+    sampling = Sampling(max_new_tokens, temperature, seed, top_p, top_k)
+    if unused := sorted(fields.keys() - ({*settings_with("tokens"), "quantization", "precision"} - {"method"})):
+        raise ConfigError(f"`make_pairs` has no use for `{unused[0]}`. Remove it.")
+    if isinstance(model, Run) and fields:
+        raise ConfigError(f"A run is asked as it was trained, so `{min(fields)}` cannot change. Remove it.")
+    subject = model._job.folder if isinstance(model, Run) else Config(model=model, data="none", **fields)
+    return scoring_answers.make_pairs(subject, prompts, score, samples, sampling, wait_for)
 
 
 def compare(runs: Runs) -> Comparison:

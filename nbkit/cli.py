@@ -53,9 +53,11 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--hardware", help="kaggle-t4x2, colab-t4, or GPUs and their GiB, as 2x24; by default, this one")
     add_config_flags(plan)
     export = add(_export, "folder", "path")
-    export.add_argument("--format", default="merged", help="merged (the default) or adapter")
+    export.add_argument("--format", default="merged", help="merged (the default), adapter or gguf")
+    export.add_argument("--quantization", help="for gguf: q8_0 (the default), f16, q4_k_m and so on")
+    export.add_argument("--llama-cpp", help="for gguf: a folder of llama.cpp, in place of the release that is fetched")
     export.add_argument("--base", help="the unquantised base model, if the run's is quantised or has moved")
-    export.add_argument("--precision", default="auto", help="fp32, bf16 or fp16; by default, the base's")
+    export.add_argument("--precision", default="auto", help="fp32, bf16 or fp16; by default, the least that will do")
     add_config_flags(export, ["trust_remote_code"])
     kaggle = add(_kaggle)
     kaggle.add_argument("--owner", required=True, help="your Kaggle user name")
@@ -141,7 +143,8 @@ def _data(args: argparse.Namespace) -> None:
 def _export(args: argparse.Namespace) -> None:
     """Write a run's whole model, or its adapter, to a new folder."""
     run = nbkit.Run(args.folder, trust_remote_code=getattr(args, "trust_remote_code", None))
-    print(run.export(args.path, args.format, base=args.base, precision=args.precision))
+    options = {name: getattr(args, name) for name in ("base", "precision", "quantization", "llama_cpp")}
+    print(run.export(args.path, args.format, **options))
 
 
 def _kaggle(args: argparse.Namespace) -> None:

@@ -6,13 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 from nbkit.config import Config
 from nbkit.errors import RunError
-from nbkit.inference.evaluation import evaluate
-from nbkit.inference.generation import GenerationTask
+from nbkit.inference.evaluation import evaluate, evaluate_with_judge
+from nbkit.inference.generation import GenerationTask, Sampling
+from nbkit.inference.prediction import predict
+from nbkit.inference.scoring_answers import Score
 from nbkit.jobs import opening, starting
 from nbkit.jobs.job import Job, Status
+from nbkit.jobs.tasks import saved_result
 from nbkit.store.events import Row
 from nbkit.store.folder import RunFolder
 from nbkit.store.integrity import LENGTH, result_damage
+from nbkit.store.trust import check_trust
 from nbkit.trl_names import renamed
 from nbkit.ui.follow import follow
 from nbkit.ui.results.answers_view import Generations
@@ -140,18 +144,58 @@ class Run:
         split: str | None = None,
         columns: dict[str, Any] | None = None,
         max_samples: int | None = None,
+        judge: Score | None = None,
+        max_new_tokens: int = 256,
     ) -> Evaluation:
-        """Score the model before and after this run, on its held-out pairs or on `data`."""
-        found = evaluate(self._job.folder, data, split, columns, max_samples, wait_for)
-        return Evaluation(found.source, found.records, found.notes)
+        """Score the model before and after this run, on its held-out pairs or on `data`.
+
+        `judge(prompt, answer)` returns a number, and adds a `win_rate`: how often the tuned model writes an answer that
+        scores above the base's. `data` may then be prompts alone.
+        """
+        folder, fields = (
+            self._job.folder,
+            {"data": data, "split": split, "columns": columns, "max_samples": max_samples},
+        )
+        if judge is None:
+            found, wins = evaluate(folder, data, split, columns, max_samples, wait_for), None
+        else:
+            found, wins = evaluate_with_judge(folder, fields, judge, Sampling(max_new_tokens), wait_for)
+        evaluation = Evaluation(found.source, found.records, found.notes)
+        evaluation.win_rate = wins
+        return evaluation
 
     def generate(
         self, prompts: Any, *, max_new_tokens: int = 256, temperature: float = 0.0, seed: int = 0
     ) -> Generations:
-        """The model's answers before and after this run. A prompt is a text or a list of messages."""
-        generating = GenerationTask(self._job.folder, prompts, max_new_tokens, temperature, seed)
+        """The model's answers before and after this run. A prompt is a text, a list of messages or a table's row."""
+        generating = GenerationTask(self._job.folder, prompts, Sampling(max_new_tokens, temperature, seed))
         wait_for(generating.task, "Generating")
         return Generations(generating.answers())
+
+    def predict(
+        self,
+        table: Any,
+        *,
+        columns: dict[str, Any] | None = None,
+        into: str = "answer",
+        max_new_tokens: int = 256,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        top_k: int = 0,
+        repetition_penalty: float = 1.0,
+        seed: int = 0,
+    ) -> Any:
+        """A copy of `table` with the tuned model's answers in a new column: a Dataset for one, and else a DataFrame."""
+        sampling = Sampling(max_new_tokens, temperature, seed, top_p, top_k, repetition_penalty)
+        return predict(self._job.folder, table, columns, into, sampling, wait_for)
+
+    def load(self) -> tuple[Any, Any]:
+        """The tuned model and its tokenizer, in this process. They hold GPU memory until they are deleted."""
+        saved_result(self._job.folder)
+        check_trust(self._job.folder)
+        from nbkit.inference.before_after import load_tuned
+
+        return load_tuned(self._job.folder)
 
     def export(
         self,
@@ -160,15 +204,18 @@ class Run:
         *,
         base: str | os.PathLike[str] | None = None,
         precision: "Precision" = "auto",
+        quantization: str | None = None,
+        llama_cpp: str | os.PathLike[str] | None = None,
     ) -> Path:
-        """Write a whole model or the adapter to a new folder, with the tokenizer and a model card.
+        """Write a whole model, the adapter, or a GGUF file with a Modelfile for Ollama, to a new folder with a card.
 
         `base` is the unquantised model, if the run's own is stored quantised or has moved. `precision` is that of the
-        merged weights; by default, the base's.
+        merged weights; by default, the least that keeps what was learnt. `quantization` is the GGUF file's, by default
+        q8_0, and `llama_cpp` is a folder of llama.cpp to use in place of the release that nbkit fetches.
         """
-        from nbkit.export.exporting import export
+        from nbkit.export.exporting import Options, export
 
-        return export(self._job.folder, path, format, base, precision, wait_for)
+        return export(self._job.folder, path, Options(format, base, precision, quantization, llama_cpp), wait_for)
 
     def push_to_hub(
         self,
@@ -179,11 +226,14 @@ class Run:
         overwrite: bool = False,
         base: str | os.PathLike[str] | None = None,
         precision: "Precision" = "auto",
+        quantization: str | None = None,
     ) -> str:
         """Upload what `export` writes, and return its address. A repository with files in it needs `overwrite`."""
+        from nbkit.export.exporting import Options
         from nbkit.export.upload import push_to_hub
 
-        return push_to_hub(self._job.folder, repo, format, private, overwrite, base, precision, wait_for)
+        options = Options(format, base, precision, quantization)
+        return push_to_hub(self._job.folder, repo, options, private, overwrite, wait_for)
 
 
 def _table(rows: list[Row], first: list[str]) -> "pd.DataFrame":

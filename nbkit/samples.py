@@ -3,5 +3,5 @@
 from pathlib import Path
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# Model-written and model-labelled: a plain answer beats a padded or a dismissive one.
+# Model-written and model-labelled: a pirate's answer beats the plain one, which any model prefers at first.
 DEMO_DATA = str(Path(__file__).with_name("demo.jsonl"))

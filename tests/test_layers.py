@@ -27,7 +27,8 @@ IN_WORKERS = (
     "model.ungrouped_attention", "data.tokenize.", "planning.tracing", "planning.planner", "planning.limits",
     "planning.choice", "planning.fixes", "planning.reasons", "jobs.preparation", "jobs.preview_worker", "jobs.joined",
     "inference.before_after", "inference.evaluation_worker", "inference.generation_worker", "export.merging",
-    "export.lora_updates", "export.base_files", "model.experts", "model.structure", "model.targets", "model.wide",
+    "export.gguf_worker", "export.lora_updates",
+    "export.base_files", "model.experts", "model.structure", "model.targets", "model.wide",
     "model.vocabulary", "checkup.", "__main__",
 )  # fmt: skip
 

@@ -13,6 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import nbkit
 from nbkit.data.example import Example
+from nbkit.inference.generation import SIDES, Sampling
 from nbkit.system.files import read_json, write_json
 from tests import faults, tiny
 from tests.ranks import assert_same_weights, train_all
@@ -38,8 +39,10 @@ def use_result(folder):
 
     return {
         "scores": [record[side] for record in score(folder, None)["records"] for side in ("base", "tuned")],
-        "padded prompts": answer(folder, PROMPTS, 3, 0.0, 0),
-        "lone prompt": answer(folder, PROMPTS[:1], 3, 0.0, 0),  # it has no mask, which invites grouped heads
+        "padded prompts": answer(folder, PROMPTS, Sampling(3), SIDES, False),
+        "lone prompt": answer(
+            folder, PROMPTS[:1], Sampling(3), SIDES, False
+        ),  # it has no mask, which invites grouped heads
     }
 
 

@@ -7,6 +7,7 @@ import nbkit
 from nbkit.export import exporting
 from nbkit.inference import evaluation, generation
 from nbkit.jobs import tasks
+from nbkit.store.folder import RunFolder
 from tests import tiny
 from tests.supervised import train
 
@@ -76,7 +77,8 @@ def inline(monkeypatch):
 
     class InlineTask:
         def __init__(self, function, folder, *args, items):
-            tasks.saved_result(folder)
+            if isinstance(folder, RunFolder):
+                tasks.saved_result(folder)
             self.values = lambda: [tasks._enter(function, folder, *args)]
 
         def done(self):

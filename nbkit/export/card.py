@@ -11,6 +11,7 @@ import yaml
 
 from nbkit.config import Config
 from nbkit.data.report import DataReport
+from nbkit.export.modelfile import GGUF_FILE
 from nbkit.formatting import counted, number, percent, printable
 from nbkit.jobs.job import Job
 from nbkit.methods import METHODS
@@ -54,6 +55,12 @@ inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, ret
 print(tokenizer.decode(model.generate(**inputs, max_new_tokens=256)[0]))
 ```"""
 
+_GGUF_USAGE = f"""\
+```sh
+ollama create tuned -f Modelfile && ollama run tuned
+llama-cli -m {GGUF_FILE}
+```"""
+
 
 def public_name(name: str) -> str:
     """A Hub id as it is, and of a path only its last part."""
@@ -66,7 +73,7 @@ def model_card(folder: RunFolder, name: str, format: str, base: str | None) -> s
     config, files = folder.config(), ModelFiles.load(folder.base_file)
     base = public_name(base or files.name)
     header: dict[str, Any] = {
-        "library_name": "peft" if format == "adapter" else "transformers",
+        "library_name": {"adapter": "peft", "gguf": "gguf"}.get(format, "transformers"),
         "pipeline_tag": "text-generation",
         "tags": ["nbkit", config.method],
     }
@@ -79,7 +86,9 @@ def model_card(folder: RunFolder, name: str, format: str, base: str | None) -> s
         f"# {_escaped(name)}",
         _introduction(config, files, base, format),
         "## Use",
-        _USAGE.format(imports=_IMPORTS[format], loader=_LOADERS[format], name=json.dumps(name)),
+        _GGUF_USAGE
+        if format == "gguf"
+        else _USAGE.format(imports=_IMPORTS[format], loader=_LOADERS[format], name=json.dumps(name)),
         "## Results",
         *_results(folder),
         "## Data",

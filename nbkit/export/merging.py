@@ -1,5 +1,6 @@
 """Writing a run's whole model, a tensor at a time. Memory follows the largest tensor and one shard, not the model."""
 
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,10 +21,14 @@ from nbkit.model.loading import stored_quantization, unloaded_model
 from nbkit.model.locating import ModelFiles
 from nbkit.model.precision import DTYPES
 from nbkit.model.weight_files import WeightFiles, stored_as
+from nbkit.model.wide import may_overflow
+from nbkit.settings import Settings
 from nbkit.store.folder import RunFolder
 from nbkit.system.files import read_json, write_json
 
 SHARD_BYTES = 512 * MIB
+_MOST_ROUNDING = 0.25  # as a share of the change
+_TRIED = 12  # tensors
 _SAMPLE = 2**16  # values of each tensor on which rounding is measured
 
 
@@ -34,13 +39,31 @@ def merge(folder: RunFolder, draft: Path, base: str | None, precision: str) -> d
     if config.lora_r:
         source = _unquantised_base(folder, base)
         weights = BaseFiles(source)
-        updates = plan_updates(folder.adapter, _skeleton(source, config.trust_remote_code), weights)
+        skeleton = _skeleton(source, config.trust_remote_code)
+        updates = plan_updates(folder.adapter, skeleton, weights)
+        if precision == "auto" and any(weights.entries[name].dtype != torch.float32 for name in updates):
+            fits_fp16 = not (Settings.load(folder.settings_file).wide or may_overflow(skeleton))
+            precision = _least_precision(weights, updates, ["auto", *["fp16"] * fits_fp16])
     else:
         source, updates = folder.model, {}
         weights = BaseFiles(source)
     floats = DTYPES.get(precision)
     rounding = write(weights, updates, draft, floats)
     return {"source": source, "dtype": floats and _name(floats), "config": weights.config_changes, "rounding": rounding}
+
+
+def _least_precision(weights: WeightFiles, updates: dict[str, list[Update]], cheap: list[str]) -> str:
+    """The first of `cheap` that keeps the adapter's change in a sample of the tensors, or else fp32."""
+    names = list(updates)[:: len(updates) // _TRIED | 1]
+    for precision in cheap:
+        squares = torch.zeros(2, dtype=torch.float64)
+        with contextlib.suppress(RunError):  # beyond fp16's range
+            for name in names:
+                dtype = stored_as(weights.entries[name].dtype, DTYPES.get(precision))
+                _final(weights, name, updates[name], dtype, squares)
+            if squares[0] <= _MOST_ROUNDING**2 * squares[1]:
+                return precision
+    return "fp32"
 
 
 def write(weights: WeightFiles, updates: dict[str, list[Update]], draft: Path, floats: torch.dtype | None) -> float:

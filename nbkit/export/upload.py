@@ -1,6 +1,5 @@
 """`run.push_to_hub()`: an export, uploaded."""
 
-import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from nbkit.errors import ConfigError, NbkitError, RunError
-from nbkit.export.exporting import check_options, export, hide_local_base
+from nbkit.export.exporting import Options, check_options, export, hide_local_base
 from nbkit.jobs.tasks import Wait
 from nbkit.store.folder import RunFolder
 from nbkit.store.trust import check_trust
@@ -25,19 +24,10 @@ _STALE = [
 ]  # fmt: skip
 
 
-def push_to_hub(
-    folder: RunFolder,
-    repo: str,
-    format: str,
-    private: bool,
-    overwrite: bool,
-    base: str | os.PathLike[str] | None,
-    precision: str,
-    wait: Wait,
-) -> str:
+def push_to_hub(folder: RunFolder, repo: str, options: Options, private: bool, overwrite: bool, wait: Wait) -> str:
     """The repository is checked before the export, which takes minutes."""
-    check_options(folder, format, base, precision)
-    if format == "merged":
+    check_options(folder, options)
+    if options.format != "adapter":
         check_trust(folder)
     token = hub_token() or huggingface_hub.get_token()
     if not token:
@@ -49,12 +39,11 @@ def push_to_hub(
         _check_repo(hub, repo, private, overwrite)
     # In the cache, because the working folder is small on Kaggle.
     with tempfile.TemporaryDirectory(dir=cache_dir("uploads")) as scratch:
-        exported = export(folder, Path(scratch) / repo.rpartition("/")[2], format, base, precision, wait)
+        exported = export(folder, Path(scratch) / repo.rpartition("/")[2], options, wait)
         hide_local_base(exported)
         with _explained(repo):
-            hub.upload_folder(
-                repo_id=repo, folder_path=exported, delete_patterns=_STALE, commit_message=f"Upload the {format} export"
-            )
+            said = f"Upload the {options.format} export"
+            hub.upload_folder(repo_id=repo, folder_path=exported, delete_patterns=_STALE, commit_message=said)
     return str(url)
 
 

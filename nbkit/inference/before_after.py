@@ -1,37 +1,39 @@
 """Loading the two sides of a run, the model that it started from and the one that it made, in the same way."""
 
 import gc
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import transformers
+from transformers import GenerationConfig
 
 from nbkit.config import Config
+from nbkit.data.tokenize.templates import load_chat
 from nbkit.errors import RunError
+from nbkit.inference.generation import Side
 from nbkit.model import adapters, locating
-from nbkit.model.loading import context_length, load_model, read_model_config
+from nbkit.model.loading import context_length, load_model, read_model_config, unloaded_model
 from nbkit.model.locating import ModelFiles
 from nbkit.model.precision import DTYPES, autocast
+from nbkit.model.wide import may_overflow
 from nbkit.settings import Settings
 from nbkit.store.folder import RunFolder
 from nbkit.store.inputs import as_started
+from nbkit.store.saved_scores import result_digests
+from nbkit.system.digests import value_digest
+from nbkit.system.files import read_json
 from nbkit.training import collectives
+from nbkit.training.records import result_chat
 from nbkit.training.reporter import Reporter
 
-T = TypeVar("T")
+_WEIGHTS_SHARE = 0.75  # of a card, beyond which answers would have no room
 
 
 def say(phase: str) -> None:
     """What the kernel shows while it waits."""
     if Reporter.current:
         Reporter.current.phase(phase)
-
-
-def tokenizer_config(config: Config, **fields: Any) -> Config:
-    """For reading a result's tokenizer, which has the run's overrides in it already."""
-    return Config(**{"model": config.model, "data": "none", "trust_remote_code": config.trust_remote_code} | fields)
 
 
 def starting_files(folder: RunFolder, with_adapter: bool = True) -> ModelFiles:
@@ -49,43 +51,81 @@ def starting_files(folder: RunFolder, with_adapter: bool = True) -> ModelFiles:
     return files
 
 
-def on_both(folder: RunFolder, work: Callable[[Any, str], T]) -> tuple[T, T]:
-    """`work(model, "base")` and `work(model, "tuned")`, with one model in memory at a time.
+class Models:
+    """A run's "base" and "tuned" side, or a config's model as a "base" alone. One is in memory at a time.
 
-    The base side includes an adapter that the run continued, as DPO's reference does.
+    A run's base includes an adapter that it continued, as DPO's reference does.
     """
-    transformers.logging.disable_progress_bar()
-    config, settings = folder.config(), Settings.load(folder.settings_file)
-    say("loading the model")
-    files = starting_files(folder)
-    model = _load(files, config, settings)
-    if files.adapter:
-        model = adapters.with_adapter(model, files.adapter, torch_device="cpu")
-    # A widened model has fp32 activations beside its fp16 weights.
-    narrowed = autocast(collectives.device(), "fp16" if settings.wide and model.dtype == torch.float16 else "fp32")
-    with torch.no_grad(), narrowed:
-        before = work(model.eval(), "base")
-    if not config.lora_r:
-        del model
+
+    def __init__(self, subject: RunFolder | Config, device: torch.device | None = None) -> None:
+        transformers.logging.disable_progress_bar()
+        self.device = device or collectives.device()
+        self._model: Any = None
+        self._loaded: Side | None = None
+        if isinstance(subject, RunFolder):
+            self._folder: RunFolder | None = subject
+            self.config, self._files = subject.config(), starting_files(subject)
+            self.settings, self.chat = Settings.load(subject.settings_file), result_chat(subject)
+            self.stops = read_json(subject.result() / "generation_config.json")["eos_token_id"]
+        else:
+            self._folder, self.config, self._files = None, subject, locating.with_weights(locating.locate(subject))
+            self.settings, self.chat = (
+                self._own_settings(),
+                load_chat(subject, self._files.tokenizer, self._files.model),
+            )
+            self.stops = self.chat.stop_ids
+        if self.device.type == "cpu" and self.config.precision == "auto":
+            self.settings = replace(self.settings, precision="fp32", wide=False)
+        self.context = context_length(read_model_config(self.config, self._files))
+        # A lone process is given several cards when the model was too large for one.
+        self.spread = self.device.type == "cuda" and self.settings.strategy != "ddp" and torch.cuda.device_count() > 1
+
+    def identity(self, side: Side) -> str:
+        """Of all that decides what a side computes."""
+        tuned = result_digests(self._folder) if self._folder and side == "tuned" else None
+        return value_digest([self._files.identity, tuned, self.settings.arithmetic, self.device.type])
+
+    def load(self, side: Side) -> Any:
+        if self._loaded != side:
+            say(f"loading the {side} model" if self._folder else "loading the model")
+            self._model, self._loaded = self._load(side).eval(), side
+        return self._model
+
+    def _load(self, side: Side) -> Any:
+        files, result = self._files, self._folder.result() if self._folder and side == "tuned" else None
+        if result and self.config.lora_r and self._loaded == "base" and not files.adapter:
+            return adapters.with_adapter(self._model, result, torch_device="cpu")
+        self._model = None
         gc.collect()
-        say("loading the tuned model")
-        model = _load(replace(files, model=folder.model), config, settings)
-    elif files.adapter:  # the same layers, so the tuned weights take the place of the starting ones
-        model.load_adapter(folder.adapter, "default", torch_device="cpu")
-    else:
-        model = adapters.with_adapter(model, folder.adapter, torch_device="cpu")
-    with torch.no_grad(), narrowed:
-        return before, work(model.eval(), "tuned")
+        if result:
+            files = replace(files, adapter=result) if self.config.lora_r else replace(files, model=result)
+        dtype = DTYPES[self.settings.precision]
+        model = load_model(self.config, self.settings, files, dtype, "auto" if self.spread else {"": self.device})
+        if self.settings.wide:  # it has fp32 activations beside its fp16 weights
+            model.forward = autocast(self.device, self.settings.precision)(model.forward)
+        # A fresh config, so that the base's own stops and penalties do not make the two sides differ.
+        model.generation_config = GenerationConfig(
+            eos_token_id=self.stops, pad_token_id=self.chat.tokenizer.pad_token_id, use_cache=True
+        )
+        return adapters.with_adapter(model, files.adapter, torch_device="cpu") if files.adapter else model
+
+    def _own_settings(self) -> Settings:
+        """For a model that no run has planned for. It is only asked, so its weights are most of what it takes."""
+        config, card = self.config, self.device.type == "cuda" and torch.cuda.get_device_properties(self.device)
+        precision = config.precision if config.precision != "auto" else "bf16" if card and card.major >= 8 else "fp16"
+        skeleton = unloaded_model(read_model_config(config, self._files), config.trust_remote_code)
+        quantization = config.quantization
+        if quantization == "auto":
+            quantization = (
+                "4bit" if card and 2 * skeleton.num_parameters() > _WEIGHTS_SHARE * card.total_memory else "none"
+            )
+        return Settings(
+            "packed", "ddp", quantization, precision, 1, 1, 0, 0, offload=False, probe=False,
+            wide=precision == "fp16" and may_overflow(skeleton), small_experts=quantization == "4bit",
+        )  # fmt: skip
 
 
-def _load(files: ModelFiles, config: Config, settings: Settings) -> Any:
-    device = collectives.device()
-    dtype = DTYPES["fp32" if device.type == "cpu" and config.precision == "auto" else settings.precision]
-    # A lone rank is given several cards when the model was too large for one.
-    spread = device.type == "cuda" and collectives.world_size() == 1 and torch.cuda.device_count() > 1
-    return load_model(config, settings, files, dtype, "auto" if spread else {"": device})
-
-
-def context_of(folder: RunFolder) -> int | None:
-    config = as_started(folder)
-    return context_length(read_model_config(config, locating.locate(config, ModelFiles.load(folder.base_file))))
+def load_tuned(folder: RunFolder) -> tuple[Any, Any]:
+    """In this process, which is the user's own."""
+    models = Models(folder, torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu"))
+    return models.load("tuned"), models.chat.tokenizer

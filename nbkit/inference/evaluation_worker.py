@@ -1,65 +1,101 @@
 """The log-probability of each answer before and after training."""
 
+import contextlib
 import math
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from nbkit.config import Config
 from nbkit.data.example import Tokens
 from nbkit.data.formats.reader import ExampleReader
 from nbkit.data.report import describe_drops
 from nbkit.data.tokenize.prepare import prepare_data
-from nbkit.data.tokenize.prepared import examples_in, load_split
+from nbkit.data.tokenize.prepared import examples_in, held_out_examples, load_split
 from nbkit.errors import RunError
-from nbkit.inference.before_after import context_of, on_both, say, tokenizer_config
+from nbkit.inference.before_after import Models, say
+from nbkit.inference.generation import SIDES, Side
 from nbkit.methods import method_taking
 from nbkit.store.folder import RunFolder
+from nbkit.system.files import cache_dir
 from nbkit.training import collectives
-from nbkit.training.records import as_records, prompt_key, result_chat, with_texts
+from nbkit.training.batches import deal, micro_batches
+from nbkit.training.packed.attention import packed_attention_in
+from nbkit.training.packed.fused_lora import fused_lora_in
+from nbkit.training.packed.packed_scorer import PackedScorer
+from nbkit.training.packed.probe import why_not_packable
+from nbkit.training.records import as_records, prompt_key, with_texts
+from nbkit.training.reference import ScoreCache
 from nbkit.training.scorers import PlainScorer, Scorer
 
 
 def score(folder: RunFolder, given: dict[str, Any] | None) -> dict[str, Any]:
     """This rank's share of the held-out pairs, or of the data that `given` names in Config's fields."""
-    examples, notes = _tokenize(folder, given) if given else (examples_in(load_split(folder.data, "eval")[:]), [])
-    examples = examples[collectives.rank() :: collectives.world_size()]
-
-    def work(model: Any, name: str) -> list[dict[str, float]]:
-        scorer, found = PlainScorer(model, model.device), []
-        for index, example in enumerate(examples):
-            say(f"scoring the {name} model, {index / len(examples):.0%}")
-            found.append(_by_side(scorer, example))
-        return found
-
-    base, tuned = on_both(folder, work)
-    base_scores, tuned_scores = ([score for one in side for score in one.values()] for side in (base, tuned))
-    records = with_texts(as_records(examples, base_scores, tuned_scores), examples, result_chat(folder))
-    return {"records": records, "notes": notes}
+    models = Models(folder)
+    examples, notes = _tokenize(folder, given, models.context) if given else (held_out_examples(folder.data), [])
+    examples = deal(examples, collectives.world_size())[collectives.rank()]
+    base, tuned = (_scores(models, side, examples) for side in SIDES)
+    return {"records": with_texts(as_records(examples, base, tuned), examples, models.chat), "notes": notes}
 
 
-def _by_side(scorer: Scorer, example: Tokens) -> dict[str, float]:
-    scores = dict(zip(example.sides, scorer([example])[:, 0].tolist(), strict=True))
-    for side, total in scores.items():
-        if not math.isfinite(total):
-            raise RunError(
-                f"Row {example.row}: the {side} answer's log-probability is {total}. The model overflows its "
-                'precision, or training diverged. Train with `precision="fp32"` or a lower `learning_rate`.'
-            )
+def _scores(models: Models, side: Side, examples: list[Tokens]) -> list[float]:
+    """Cached apart from training's reference scores, whose last digits would otherwise depend on them."""
+    cache = ScoreCache(cache_dir(f"scores/{models.identity(side)}"))
+    if waiting := [example for example in examples if example not in cache]:
+        with _scorer(models, side, max(example.longest for example in waiting)) as scorer:
+            batches, done = micro_batches(waiting, models.settings), 0
+            while batches:
+                say(f"scoring the {side} model, {done / len(waiting):.0%}")
+                batch = batches.pop()
+                try:
+                    cache.add(batch, _finite(batch, scorer(batch)))
+                    done += len(batch)
+                except torch.OutOfMemoryError:
+                    if len(batch) == 1:
+                        raise
+                    batches += [batch[::2], batch[1::2]]
+    return cache.get(examples).T.flatten().tolist()
+
+
+@contextlib.contextmanager
+def _scorer(models: Models, side: Side, longest: int) -> Iterator[Scorer]:
+    """The run's own, unless the model lies on several cards or this data is longer than it can pack."""
+    model, settings = models.load(side), models.settings
+    if settings.engine != "packed" or models.spread or why_not_packable(model, settings, longest):
+        with torch.no_grad():
+            yield PlainScorer(model, model.device)
+        return
+    packed = PackedScorer(model, settings.precision)
+    with torch.no_grad(), packed_attention_in(model, settings.rows), fused_lora_in(model):
+        yield lambda examples: packed(examples, shared=settings.rows == "shared").answers
+
+
+def _finite(batch: list[Tokens], scores: torch.Tensor) -> torch.Tensor:
+    for example, found in zip(batch, scores.T.tolist(), strict=True):
+        for side, total in zip(example.sides, found, strict=True):
+            if not math.isfinite(total):
+                raise RunError(
+                    f"Row {example.row}: the {side} answer's log-probability is {total}. The model overflows its "
+                    'precision, or training diverged. Train with `precision="fp32"` or a lower `learning_rate`.'
+                )
     return scores
 
 
-def _tokenize(folder: RunFolder, given: dict[str, Any]) -> tuple[list[Tokens], list[str]]:
+def _tokenize(folder: RunFolder, given: dict[str, Any], context: int | None) -> tuple[list[Tokens], list[str]]:
     """With the run's template and length limit, and whatever the run's method was."""
     say("reading the data")
     trained, result = folder.config(), folder.result()
-    kept = ("max_length", "overlong", "chat_template_kwargs")
-    config = tokenizer_config(trained, **given, eval_fraction=0, **{name: getattr(trained, name) for name in kept})
+    kept = ("model", "trust_remote_code", "max_length", "overlong", "chat_template_kwargs")
+    config = Config(**given, eval_fraction=0, **{name: getattr(trained, name) for name in kept})
     reader = ExampleReader(config.data, config.split, config.columns, config.max_samples, None)
     next(iter(reader))
     has_preferences = reader.layout.paired or reader.layout.shape == "labelled"
     config = config.replace(method=method_taking("labels" if has_preferences else "answers"))
     with tempfile.TemporaryDirectory(prefix="nbkit-") as scratch:
-        report = prepare_data(config, result, result, context_of(folder), Path(scratch))
+        report = prepare_data(config, result, result, context, Path(scratch))
         rows = examples_in(load_split(Path(scratch), "train")[:])
     notes = list(report.warnings)
     if report.dropped:

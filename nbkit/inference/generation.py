@@ -1,19 +1,21 @@
-"""Putting prompts to a run's base and tuned model, in a worker."""
+"""Putting prompts to a model, in workers."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
-from nbkit.data.example import Conversation, Example
-from nbkit.data.formats.messages import Turns, as_messages
-from nbkit.data.formats.tool_use import as_tools
-from nbkit.data.readers.cells import BadValue
-from nbkit.data.row_log import Dropped
-from nbkit.errors import ConfigError, DataError
-from nbkit.jobs.tasks import Task
+from nbkit.config import Config
+from nbkit.data.example import Example
+from nbkit.data.formats.messages import Turns
+from nbkit.errors import ConfigError
+from nbkit.inference.prompts import read_prompts
+from nbkit.jobs.tasks import Task, Wait
 from nbkit.store.folder import RunFolder
 
-MAX_NEW_TOKENS = 256
+Side = Literal["base", "tuned"]
+SIDES: tuple[Side, ...] = ("base", "tuned")
+_WORKER = "nbkit.inference.generation_worker:answer"
 
 
 class Answer(NamedTuple):
@@ -28,57 +30,49 @@ class Generation(NamedTuple):
     tuned: Answer
 
 
-class GenerationTask:
-    """Starts at once. Call `answers` when `task` is done."""
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int = 256
+    temperature: float = 0.0
+    seed: int = 0
+    top_p: float = 1.0
+    top_k: int = 0
+    repetition_penalty: float = 1.0
 
-    def __init__(
-        self,
-        folder: RunFolder,
-        prompts: Any,
-        max_new_tokens: int = MAX_NEW_TOKENS,
-        temperature: float = 0.0,
-        seed: int = 0,
-    ) -> None:
-        if type(max_new_tokens) is not int or max_new_tokens < 1:
-            raise ConfigError(f"`max_new_tokens` should be a whole number from 1, not {max_new_tokens!r}.")
-        if not isinstance(temperature, int | float) or not 0 <= temperature < math.inf:
-            raise ConfigError(f"`temperature` should be 0, for the likeliest answer, or above, not {temperature!r}.")
-        if type(seed) is not int or not 0 <= seed < 2**32:
-            raise ConfigError(f"`seed` should be a whole number from 0 to 2**32 - 1, not {seed!r}.")
-        self._prompts = _conversations(prompts)
-        options = (max_new_tokens, float(temperature), seed)
-        worker = "nbkit.inference.generation_worker:answer"
-        self.task = Task(worker, folder, self._prompts, *options, items=len(self._prompts))
+    def __post_init__(self) -> None:
+        for name, kinds, holds, wanted in (
+            ("max_new_tokens", (int,), lambda value: value >= 1, "a whole number from 1"),
+            ("temperature", (int, float), lambda value: 0 <= value < math.inf, "0, for the likeliest answer, or above"),
+            ("seed", (int,), lambda value: 0 <= value < 2**32, "a whole number from 0 to 2**32 - 1"),
+            ("top_p", (int, float), lambda value: 0 < value <= 1, "above 0 and at most 1"),
+            ("top_k", (int,), lambda value: value >= 0, "a whole number, or 0 for all tokens"),
+            ("repetition_penalty", (int, float), lambda value: 0 < value < math.inf, "above 0, where 1 is none"),
+        ):
+            value = getattr(self, name)
+            if isinstance(value, bool) or not isinstance(value, kinds) or not holds(value):
+                raise ConfigError(f"`{name}` should be {wanted}, not {value!r}.")
+        if not self.temperature and (self.top_p < 1 or self.top_k):
+            raise ConfigError("`top_p` and `top_k` narrow sampling, which is off. Set a `temperature` above 0.")
+
+
+def ask(
+    subject: RunFolder | Config, prompts: Sequence[Example[Any]], sampling: Sampling, sides: Sequence[Side], wait: Wait
+) -> list[list[Answer]]:
+    """Each prompt's answer from each side. They are kept as they come, so a repeated call does only the rest."""
+    return _in_order(wait(Task(_WORKER, subject, prompts, sampling, sides, True, items=len(prompts)), "Generating"))
+
+
+class GenerationTask:
+    """Both sides' answers. It starts at once. Call `answers` when `task` is done."""
+
+    def __init__(self, folder: RunFolder, prompts: Any, sampling: Sampling | None = None) -> None:
+        self._prompts = read_prompts(prompts)
+        self.task = Task(_WORKER, folder, self._prompts, sampling or Sampling(), SIDES, False, items=len(self._prompts))
 
     def answers(self) -> list[Generation]:
-        found = {index: sides for share in self.task.values() for index, sides in share.items()}
-        return [Generation(prompt.prompt, *found[index]) for index, prompt in enumerate(self._prompts)]
+        return [Generation(one.prompt, *sides) for one, sides in zip(self._prompts, _in_order(self.task), strict=True)]
 
 
-def _conversations(prompts: Any) -> list[Conversation]:
-    listed = [prompts] if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable) else list(prompts)
-    if not listed:
-        raise DataError("There are no prompts. Give a text, a list of texts, or lists of messages.")
-    if all(isinstance(item, Mapping) and item.keys() & {"role", "from"} for item in listed):
-        listed = [listed]  # one conversation
-    return [_conversation(number, prompt) for number, prompt in enumerate(listed, 1)]
-
-
-def _conversation(number: int, prompt: Any) -> Conversation:
-    defined = prompt.get("tools") if isinstance(prompt, Mapping) else None
-    if isinstance(prompt, Mapping) and "prompt" in prompt:  # a pair
-        prompt = prompt["prompt"]
-    try:
-        tools = as_tools(defined)
-        turns = as_messages(
-            list(prompt) if isinstance(prompt, Sequence) and not isinstance(prompt, str) else prompt, "user"
-        )
-    except BadValue as error:
-        raise DataError(f"Prompt {number} {error}") from None
-    except Dropped:
-        turns = []
-    if not any(turn["content"].strip() for turn in turns):
-        raise DataError(f"Prompt {number} is empty. Fill it in or remove it.")
-    if turns[-1]["role"] == "assistant":
-        raise DataError(f"Prompt {number} ends with an answer. Remove that message, so that the model can write it.")
-    return Example(turns, (), (), number, tools=tools)
+def _in_order(task: Task) -> list[list[Answer]]:
+    found = {index: sides for share in task.values() for index, sides in share.items()}
+    return [found[index] for index in range(len(found))]

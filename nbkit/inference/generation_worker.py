@@ -1,72 +1,89 @@
-"""Both sides' answers to the same prompts, with the template and the stop tokens that training saved."""
+"""A model's answers to prompts, with the template and the stop tokens that training uses."""
 
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, replace
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
 
-from nbkit.data.example import Conversation
+from nbkit.config import Config
+from nbkit.data.example import Example
 from nbkit.data.row_log import Dropped, RowLog
 from nbkit.data.tokenize.chat import Chat
 from nbkit.data.tokenize.rendering import Renderer
-from nbkit.data.tokenize.templates import load_chat
 from nbkit.errors import DataError
-from nbkit.inference.before_after import context_of, on_both, say, tokenizer_config
-from nbkit.inference.generation import Answer
+from nbkit.inference.before_after import Models, say
+from nbkit.inference.generation import Answer, Sampling, Side
 from nbkit.store.folder import RunFolder
-from nbkit.system.files import read_json
+from nbkit.store.shared_cache import SharedCache
+from nbkit.system.digests import value_digest
+from nbkit.system.files import cache_dir
 from nbkit.training import collectives
 
-_BATCH = 8
+_BATCH = 32
+_BATCH_TOKENS = 2**14  # of prompts, so that long ones need not run out of memory to find their size
 
 
 def answer(
-    folder: RunFolder, prompts: list[Conversation], max_new_tokens: int, temperature: float, seed: int
-) -> dict[int, tuple[Answer, Answer]]:
-    """This rank's share of the base and tuned answers, by the prompt's index."""
-    result = folder.result()
-    chat = load_chat(tokenizer_config(folder.config()), result, result)
-    stops = read_json(result / "generation_config.json")["eos_token_id"]
-    context = context_of(folder)
-    renderer = Renderer(chat, RowLog())
-    encoded = [_encode(renderer, prompt, context) for prompt in prompts]
-    by_length = sorted(range(len(prompts)), key=lambda index: len(encoded[index]))
-    own = by_length[collectives.rank() :: collectives.world_size()]
-    # Each prompt stops where the model's context does.
-    room = {index: min(max_new_tokens, context - len(encoded[index])) if context else max_new_tokens for index in own}
-    sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {"do_sample": False}
-
-    def work(model: Any, name: str) -> dict[int, Answer]:
-        # A fresh config, so that the base's own stops and penalties do not make the two sides differ.
-        plain = model.get_base_model() if hasattr(model, "get_base_model") else model
-        plain.generation_config = GenerationConfig(
-            eos_token_id=stops, pad_token_id=chat.tokenizer.pad_token_id, use_cache=True, **sampling
-        )
-        torch.manual_seed(seed)
-        found: dict[int, Answer] = {}
-        size = _BATCH
-        while waiting := own[len(found) :]:
-            say(f"asking the {name} model" + f", {len(found)} of {len(own)}" * (len(own) > 1))
-            batch = [index for index in waiting[:size] if room[index] == room[waiting[0]]]
-            try:
-                added = _generate(plain, [encoded[index] for index in batch], room[batch[0]])
-            except torch.OutOfMemoryError:
-                if len(batch) == 1:
-                    raise
-                size = len(batch) // 2
-            else:
-                found |= {index: _described(chat, ids, stops) for index, ids in zip(batch, added, strict=True)}
-        return found
-
-    base, tuned = on_both(folder, work)
-    return {index: (base[index], tuned[index]) for index in own}
+    subject: RunFolder | Config, prompts: Sequence[Example[Any]], sampling: Sampling, sides: Sequence[Side], keep: bool
+) -> dict[int, list[Answer]]:
+    """This rank's share, by the prompt's index. A prompt is messages or token ids."""
+    models = Models(subject)
+    renderer, repeats = Renderer(models.chat, RowLog()), Counter[str]()
+    keyed = []
+    for prompt in prompts:
+        ids = prompt.prompt if isinstance(prompt.prompt[0], int) else _encode(renderer, prompt, models.context)
+        repeats[key := value_digest([ids, astuple(sampling), models.stops])] += 1
+        keyed.append((f"{key}-{repeats[key]}", ids))
+    own = sorted(range(len(keyed)), key=lambda index: len(keyed[index][1]))[
+        collectives.rank() :: collectives.world_size()
+    ]
+    found: dict[int, list[Answer]] = {index: [] for index in own}
+    for side in sides:
+        cache = SharedCache(cache_dir(f"answers/{models.identity(side)}")) if keep else None
+        written = cache.known if cache else {}
+        waiting = [keyed[index] for index in own if keyed[index][0] not in written]
+        for done, batch in _batches(models, side, waiting, sampling):
+            cache.put(batch) if cache else written.update(batch)
+            say(f"asking the {side} model, {len(own) - len(waiting) + done} of {len(own)}")
+        for index in own:
+            found[index].append(_described(models.chat, written[keyed[index][0]], models.stops))
+    return found
 
 
-def _encode(renderer: Renderer, prompt: Conversation, context: int | None) -> list[int]:
+def _batches(
+    models: Models, side: Side, prompts: list[tuple[str, list[int]]], sampling: Sampling
+) -> Iterator[tuple[int, dict[str, list[int]]]]:
+    """How many are done, and the latest batch's tokens by their keys."""
+
+    def room(ids: list[int]) -> int:  # each prompt stops where the model's context does
+        return min(sampling.max_new_tokens, models.context - len(ids)) if models.context else sampling.max_new_tokens
+
+    size, done = _BATCH, 0
+    while waiting := prompts[done : done + size]:
+        model = models.load(side)
+        if not done:
+            say(f"asking the {side} model")
+        most = room(waiting[0][1])
+        batch = {key: ids for key, ids in waiting[: max(_BATCH_TOKENS // len(waiting[-1][1]), 1)] if room(ids) == most}
+        torch.manual_seed(int(value_digest(waiting[0][0])[:15], 16))  # the same for both sides, and for no two batches
+        try:
+            added = _generate(model, list(batch.values()), most, sampling)
+        except torch.OutOfMemoryError:
+            if len(batch) == 1:
+                raise
+            size = len(batch) // 2
+        else:
+            done += len(batch)
+            yield done, dict(zip(batch, added, strict=True))
+
+
+def _encode(renderer: Renderer, prompt: Example[Any], context: int | None) -> list[int]:
     """The saved template carries the run's switches and system prompt."""
     number = prompt.row
     try:
-        text = renderer.generation_prompt(renderer.tidy(prompt))
+        text = renderer.generation_prompt(renderer.tidy(replace(prompt, answers=(), ranks=())))
     except Dropped as reason:
         notes = " ".join(renderer.row_log.notes)
         raise DataError(f"Prompt {number} is {reason}. {notes} Change its messages.") from None
@@ -76,11 +93,15 @@ def _encode(renderer: Renderer, prompt: Conversation, context: int | None) -> li
     return ids
 
 
-def _generate(model: Any, prompts: list[list[int]], most: int) -> list[list[int]]:
+def _generate(model: Any, prompts: list[list[int]], most: int, sampling: Sampling) -> list[list[int]]:
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    drawn = {"temperature": float(sampling.temperature), "top_p": sampling.top_p, "top_k": sampling.top_k}
+    options: dict[str, Any] = {"do_sample": True, **drawn} if sampling.temperature else {"do_sample": False}
+    options["repetition_penalty"] = float(sampling.repetition_penalty)
     width, pad = max(map(len, prompts)), model.generation_config.pad_token_id
     ids = torch.tensor([[pad] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device)
-    return model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=most)[:, width:].tolist()
+    return model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=most, **options)[:, width:].tolist()
 
 
 def _described(chat: Chat, ids: list[int], stops: list[int]) -> Answer:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from nbkit.config import Config
 from nbkit.errors import RunError
 from nbkit.jobs import calls
 from nbkit.jobs.job import Job
@@ -35,18 +36,19 @@ def saved_result(folder: RunFolder) -> Path:
 
 
 class Task:
-    """Calls `function`, named as "module:function" since it needs torch, with the run's folder and `args`.
+    """Calls `function`, named as "module:function" since it needs torch, with `subject` and `args`.
 
     `items` is how many things there are for the GPUs to share out. With none, no GPU is used.
     """
 
-    def __init__(self, function: str, folder: RunFolder, *args: Any, items: int) -> None:
-        saved_result(folder)
-        trust.check_trust(folder)
+    def __init__(self, function: str, subject: RunFolder | Config, *args: Any, items: int) -> None:
+        if isinstance(subject, RunFolder):
+            saved_result(subject)
+            trust.check_trust(subject)
         cards = read_gpus() if items else []
-        sharded = Settings.load(folder.settings_file).strategy != "ddp"
+        sharded = isinstance(subject, RunFolder) and Settings.load(subject.settings_file).strategy != "ddp"
         ranks = 1 if sharded else max(min(len(cards), items), 1)
-        self._job = calls.start_call(_enter, (function, folder, *args), ranks, cards if sharded else cards[:ranks])
+        self._job = calls.start_call(_enter, (function, subject, *args), ranks, cards if sharded else cards[:ranks])
 
     def done(self) -> bool:
         return self._job.poll() != "running"

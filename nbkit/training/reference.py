@@ -3,54 +3,28 @@ runs and other runs that start from the same weights."""
 
 import contextlib
 import hashlib
-import json
-import uuid
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from nbkit.data.example import Tokens
-from nbkit.store.event_log import Tail
+from nbkit.store.shared_cache import SharedCache
 from nbkit.training.strategies.weights import Weights
 
 
-class ScoreCache:
+class ScoreCache(SharedCache):
     """The scores of each example's answers, for one set of starting weights."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._own = folder / f"{uuid.uuid4().hex}.jsonl"  # a file for each writer, so that none needs a lock
-        self._tails: dict[Path, Tail] = {}
-        self._scores: dict[str, list[float]] = {}
-        self.refresh()
-
-    def refresh(self) -> None:
-        """Take in what other processes have added."""
-        for path in sorted(self._folder.glob("*.jsonl")):
-            for found in self._tails.setdefault(path, Tail(path)).records():
-                self._merge(found)
-
-    def _merge(self, found: dict[str, list[float]]) -> None:
-        for key, scores in found.items():
-            self._scores.setdefault(key, scores)
-
     def __contains__(self, example: Tokens) -> bool:
-        return _key(example) in self._scores
+        return _key(example) in self.known
 
     def get(self, examples: Sequence[Tokens]) -> torch.Tensor:
         """Answers by examples."""
-        return torch.tensor([self._scores[_key(example)] for example in examples], dtype=torch.float64).t()
+        return torch.tensor([self.known[_key(example)] for example in examples], dtype=torch.float64).t()
 
     def add(self, examples: Sequence[Tokens], scores: torch.Tensor) -> None:
-        given = zip(map(_key, examples), scores.T.tolist(), strict=True)
-        found = {key: values for key, values in given if key not in self._scores}
-        if not found:
-            return
-        self._merge(found)
-        with contextlib.suppress(OSError), self._own.open("a") as file:  # the scores can always be computed again
-            file.write(json.dumps(found) + "\n")
+        self.put(dict(zip(map(_key, examples), scores.T.tolist(), strict=True)))
 
 
 def _key(example: Tokens) -> str:

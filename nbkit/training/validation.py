@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 from nbkit.config import has_first_defaults
-from nbkit.data.tokenize.prepared import examples_in, load_split, part_lengths
+from nbkit.data.tokenize.prepared import held_out_examples, load_split, part_lengths
 from nbkit.store import integrity
 from nbkit.store.events import Judged, Kept
 from nbkit.store.progress import Progress
@@ -28,10 +28,9 @@ class Validation:
     def __init__(self, session: Session, steps: int, epoch_steps: int, save_result: Callable[[], None]) -> None:
         """Make it after `session.begin`. Every rank calls every method."""
         self._session, self._config, self._save_result = session, session.config, save_result
-        split = load_split(session.folder.data, "eval")
-        self.examples = examples_in(split[:]) if split else []
+        self.examples = held_out_examples(session.folder.data)
         self.base: Sequence[float] = ()  # the scores before training, which the engine fills in
-        self._steps, self._every = steps, self._interval(steps, epoch_steps) if split else 0
+        self._steps, self._every = steps, self._interval(steps, epoch_steps) if self.examples else 0
         self._progress = Progress(session.folder)
         self._latest: tuple[int, list[Record]] = (-1, [])
         self._judged, self._best, self.gave_up = collectives.gather(self._recall() if session.leader else None)[0]  # type: ignore[misc]

@@ -50,6 +50,13 @@ def judge(found: Measures, others: Sequence[str] = ()) -> Verdict:
     return Verdict(word, f"{word.capitalize()}: {_figures(found)}", gain, tuple(problems))
 
 
+def judge_wins(win_rate: Estimate) -> Verdict:
+    word: Word = "better" if win_rate.low > 0.5 else "worse" if win_rate.high < 0.5 else "not shown"
+    value, interval = cell(win_rate, ".0%")
+    figures = f"the judge prefers the tuned model's answer for {value} of prompts (95% interval {interval[1:-1]})."
+    return Verdict(word, f"{word.capitalize()}: {figures}")
+
+
 _NEXT_STEPS = {
     "worse": "Check that the chosen and rejected answers are the right way round, or lower `learning_rate`.",
     "not shown": "Any gain is within the noise. Train on more pairs or for longer, or evaluate on more.",

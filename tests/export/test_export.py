@@ -103,18 +103,20 @@ def test_a_quantised_or_moved_base_asks_for_base(copy_of, tiny_model, tmp_path):
     torch.testing.assert_close(logits(plain(exported)), logits(plain(tiny_model, run.adapter_dir)), atol=1e-4, rtol=0)
 
 
-def test_a_16_bit_base_stays_so_unless_asked_and_a_lost_update_is_reported(copy_of, tmp_path):
+@pytest.mark.parametrize(("shrink", "dtype"), [(1, torch.bfloat16), (4, torch.float16), (30, torch.float32)])
+def test_a_16_bit_base_is_widened_as_far_as_keeps_what_was_learnt(copy_of, tmp_path, capsys, shrink, dtype):
     run, base = copy_of("dpo"), tmp_path / "base"
     tiny.model().bfloat16().save_pretrained(base)
     file = run.adapter_dir / "adapter_model.safetensors"
-    save_file({name: tensor / 10 for name, tensor in load_file(file).items()}, file)
-    with pytest.warns(UserWarning, match='rounding.*precision="fp32"'):
-        half = run.export(tmp_path / "half", base=base)
-    assert {entry.dtype for entry in WeightFiles(half).entries.values()} == {torch.bfloat16}
-    exact = transformers.AutoModelForCausalLM.from_pretrained(
-        run.export(tmp_path / "exact", base=base, precision="fp32")
-    )
-    torch.testing.assert_close(logits(exact), logits(plain(base, run.adapter_dir)), atol=1e-4, rtol=0)
+    save_file({name: tensor / shrink for name, tensor in load_file(file).items()}, file)
+    exported = run.export(tmp_path / "auto", base=base)
+    assert {entry.dtype for entry in WeightFiles(exported).entries.values()} == {dtype}
+    assert ("The weights are in" in capsys.readouterr().out) == (shrink > 1)
+    before, after = logits(plain(base)), logits(plain(base, run.adapter_dir))
+    assert (logits(plain(exported)) - after).norm() < 0.3 * (after - before).norm()
+    if shrink > 1:
+        with pytest.warns(UserWarning, match='rounding.*precision="fp32"'):
+            run.export(tmp_path / "asked", base=base, precision="bf16")
 
 
 @pytest.mark.parametrize("format", ["merged", "adapter"])
@@ -156,7 +158,8 @@ def test_nothing_is_overwritten(runs, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("dpo", {"format": "gguf"}, "llama.cpp"),
+        ("dpo", {"format": "onnx"}, "`format` should be"),
+        ("dpo", {"quantization": "q8_0"}, "are for format="),
         ("dpo", {"precision": "int8"}, "`precision` should be"),
         ("dpo", {"format": "adapter", "precision": "bf16"}, "Remove `precision`"),
         ("full", {"format": "adapter"}, "no adapter"),

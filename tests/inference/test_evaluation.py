@@ -8,6 +8,7 @@ import nbkit
 from nbkit.store.folder import RunFolder
 from nbkit.store.saved_scores import saved_evaluation
 from nbkit.training import scorers
+from nbkit.training.packed.packed_scorer import PackedScorer
 from tests import tiny
 from tests.supervised import sides
 
@@ -24,8 +25,9 @@ def mean_log_probability(model, pair, side):
 
 
 @pytest.mark.parametrize("name", ["dpo", "sft-dpo", "sft-dpo-trl", "full", "plain-rows", "fsdp"])
-def test_scores_are_those_of_the_model_before_and_after_the_run(runs, name):
-    found = runs[name].evaluate()
+@pytest.mark.parametrize("by_training", [True, False])
+def test_scores_are_those_of_the_model_before_and_after_the_run(runs, copy_of, name, by_training):
+    found = (runs[name] if by_training else copy_of(name)).evaluate()
     table, pairs = found.pairs, tiny.pairs()
     assert len(found) == len(table) == 6
     for label, model in zip(("base", "tuned"), sides(runs[name]), strict=True):
@@ -50,10 +52,24 @@ def test_it_agrees_with_what_training_measured(runs, name):
     assert sums == pytest.approx(logged["eval_logps/chosen"].tolist(), abs=0.01)
 
 
-def test_a_long_answer_scored_in_parts_gives_the_same(copy_of, runs, monkeypatch):
-    whole = runs["dpo"].evaluate()
+def test_a_long_answer_scored_in_parts_gives_the_same(copy_of, runs, monkeypatch, tmp_path):
+    monkeypatch.setenv("NBKIT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(scorers, "_MOST_LOGITS", 3 * tiny.VOCABULARY)
-    assert copy_of("dpo").evaluate().margin.tuned == pytest.approx(whole.margin.tuned, abs=1e-5)
+    whole = runs["sft-dpo-trl"].evaluate()
+    assert copy_of("sft-dpo-trl").evaluate().margin.tuned == pytest.approx(whole.margin.tuned, abs=1e-5)
+
+
+def test_a_base_is_scored_once_for_all_its_runs_and_in_packed_rows(runs, monkeypatch, tmp_path):
+    monkeypatch.setenv("NBKIT_CACHE", str(tmp_path))
+    scored, forward = [], PackedScorer.forward
+
+    def counting(self, examples, **options):
+        scored.extend(example.row for example in examples)
+        return forward(self, examples, **options)
+
+    monkeypatch.setattr(PackedScorer, "forward", counting)
+    first, second = (runs[name].evaluate(tiny.pairs(3)) for name in ("dpo", "sft"))
+    assert (scored.count(1), first.margin.base) == (3, second.margin.base)
 
 
 def test_data_with_one_answer_a_row_has_scores_but_no_accuracy(runs):

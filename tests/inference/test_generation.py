@@ -1,10 +1,13 @@
 import json
 
+import pandas as pd
 import pytest
 import torch
+from datasets import Dataset
 
 import nbkit
 from nbkit.inference import generation_worker
+from nbkit.inference.prompts import as_given, read_prompts
 from tests import tiny
 from tests.supervised import sides
 
@@ -55,10 +58,10 @@ def test_a_batch_that_does_not_fit_is_halved(runs, monkeypatch):
     prompts = ["a", "bbb", "cc", "dddd", "e"]
     expected, generate = runs["dpo"].generate(prompts, max_new_tokens=4), generation_worker._generate
 
-    def small(model, batch, most):
+    def small(model, batch, *options):
         if len(batch) > 2:
             raise torch.OutOfMemoryError
-        return generate(model, batch, most)
+        return generate(model, batch, *options)
 
     monkeypatch.setattr(generation_worker, "_generate", small)
     assert runs["dpo"].generate(prompts, max_new_tokens=4) == expected
@@ -86,3 +89,55 @@ def test_answers_end_with_the_models_context(runs):
 def test_bad_input_is_refused(runs, prompts, options, message):
     with pytest.raises(nbkit.NbkitError, match=message):
         runs["dpo"].generate(prompts, **options)
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "prompt"),
+    [
+        ([{"id": 1, "Question": "tea?", "label": 0}], None, "tea?"),
+        ([{"anything": "tea?"}], None, "tea?"),
+        ([{"instruction": "tea?", "input": "now", "output": ""}], None, "tea?\nnow"),
+        ([{"a": "sun", "b": "tea?"}], {"prompt": "b"}, "tea?"),
+        ([{"system": "Be brief.", "prompt": CHAT[1]["content"]}], None, CHAT),
+        ([{"messages": [*CHAT, {"role": "assistant", "content": "No."}]}], None, CHAT),
+    ],
+)
+def test_a_tables_rows_are_read_as_training_reads_them(rows, columns, prompt):
+    (found,) = read_prompts(pd.DataFrame(rows), columns)
+    assert as_given(found.prompt) == prompt
+
+
+def test_predict_adds_the_tuned_answers_in_order_and_leaves_the_table_alone(runs, capsys, tmp_path):
+    table = pd.DataFrame({"prompt": ["a much longer one", "b", "tea?", "b"], "n": range(4)}, index=[7, 3, 3, 1])
+    expected = [one.tuned.text for one in runs["sft-dpo"].generate(table, max_new_tokens=5)]
+    found = runs["sft-dpo"].predict(table, max_new_tokens=5)
+    pd.testing.assert_frame_equal(found, table.assign(answer=expected))
+    assert (list(table), len(set(expected))) == (["prompt", "n"], 3)
+    assert "4 of 4 answers were cut off" in capsys.readouterr().err
+    table.to_csv(tmp_path / "asked.csv", index=False)
+    for other in (Dataset.from_pandas(table, preserve_index=False), str(tmp_path / "asked.csv"), list(table["prompt"])):
+        assert list(runs["sft-dpo"].predict(other, max_new_tokens=5)["answer"]) == expected
+    narrowed = runs["sft-dpo"].predict(table, max_new_tokens=5, temperature=5, top_k=1)
+    assert narrowed["answer"].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ({"prompt": ["a"], "answer": ["b"]}, "has a column `answer` already"),
+        ({"prompt": ["a", None, " "]}, "Prompt 2 is empty"),
+        ({"prompt": [None]}, "Prompt 1 is empty"),
+        ({"x": ["a"], "y": ["b"]}, "which column holds the prompt: x, y"),
+    ],
+)
+def test_predict_refuses_what_it_would_lose_or_guess(runs, table, message):
+    with pytest.raises(nbkit.NbkitError, match=message):
+        runs["dpo"].predict(pd.DataFrame(table))
+
+
+@pytest.mark.parametrize("name", ["sft-dpo", "full", "4bit"])
+def test_a_loaded_model_answers_as_the_run_does(runs, name):
+    model, tokenizer = runs[name].load()
+    inputs = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=True, return_tensors="pt")
+    added = model.generate(**inputs, max_new_tokens=6)[0, inputs["input_ids"].shape[1] :]
+    assert tokenizer.decode(added).strip() == runs[name].generate(CHAT, max_new_tokens=6)[0].tuned.text

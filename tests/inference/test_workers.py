@@ -7,6 +7,7 @@ import pytest
 
 import nbkit
 from nbkit.inference import evaluation, generation
+from nbkit.inference.prompts import read_prompts
 from nbkit.jobs import calls, tasks
 from nbkit.store.folder import RunFolder
 from nbkit.system.files import cache_dir
@@ -30,24 +31,30 @@ def test_the_kernel_never_imports_torch_and_no_worker_is_left(copy_of, tmp_path)
     command = [sys.executable, "-c", SESSION, copy_of("dpo").folder, tmp_path / "out"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    for part in ("6 pairs held out", "Tuned (3 tokens, did not stop)", "Evaluated accuracy"):
+    for part in ("6 pairs held out", "Tuned (3 tokens, did not stop)", "Accuracy"):
         assert part in done.stdout
     assert (tmp_path / "out/model.safetensors").is_file()
     assert set(cache_dir("launches").iterdir()) == before
 
 
-def test_two_ranks_share_the_work_and_give_the_same(copy_of, runs, monkeypatch):
+def test_two_ranks_share_the_work_and_give_the_same(copy_of, monkeypatch, tmp_path):
     """Both tasks in one launch, each on both ranks."""
     run, prompts = copy_of("sft-dpo"), ["a long question", "b", "cc"]
     work = {
         "nbkit.inference.evaluation_worker:score": (None,),
-        "nbkit.inference.generation_worker:answer": (generation._conversations(prompts), 4, 0.0, 0),
+        "nbkit.inference.generation_worker:answer": (
+            read_prompts(prompts),
+            generation.Sampling(4),
+            generation.SIDES,
+            False,
+        ),
     }
     folder = RunFolder(run)
     ranks = nbkit.launch(
         lambda: {name: tasks._enter(name, folder, *args) for name, args in work.items()}, num_processes=2
     )
     assert [len(rank["nbkit.inference.evaluation_worker:score"]["records"]) for rank in ranks] == [3, 3]
+    monkeypatch.setenv("NBKIT_CACHE", str(tmp_path / "unused"))
 
     def results(shares):
         class Done:

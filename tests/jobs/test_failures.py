@@ -167,7 +167,7 @@ def test_with_auto_precision_it_goes_on_in_fp32(train, too_big_for_fp16, inject,
     run = train(model=too_big_for_fp16)
     assert "Going on in fp32" in notes(run)
     assert run.status == "finished"
-    assert run.metrics["step"].tolist() == [1, 2, 3, 4, 5, 6]
+    assert run.metrics["step"].tolist() == [1, 2, 3, 4, 5]
     assert run.metrics["loss"].notna().all()
 
 

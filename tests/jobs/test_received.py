@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -48,7 +49,8 @@ def test_a_received_run_needs_the_callers_trust_and_ones_own_does_not(short, tmp
     marker.unlink()
 
     received = nbkit.Run(shutil.copytree(own.folder, tmp_path / "received"))
-    for use in (lambda: received.generate("a"), received.evaluate, lambda: received.export(tmp_path / "merged")):
+    asks = [partial(call, short.data) for call in (received.generate, received.evaluate, received.predict)]
+    for use in (received.load, *asks, lambda: received.export(tmp_path / "merged")):
         with pytest.raises(ConfigError, match="trust_remote_code=True"):
             use()
     assert cli.main(["export", str(received.folder), str(tmp_path / "merged")]) == 1

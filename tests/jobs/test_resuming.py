@@ -15,7 +15,7 @@ from tests.ranks import assert_same_weights, notes
 
 @pytest.fixture(scope="module")
 def config(tiny_model):
-    shared = {"method": "dpo", "batch_size": 4, "learning_rate": 1e-3, "save_steps": 1}
+    shared = {"method": "dpo", "batch_size": 4, "learning_rate": 1e-3, "save_steps": 1, "eval_fraction": 0.05}
     return Config(model=tiny_model, data=tiny.pairs(), **shared)
 
 
@@ -44,7 +44,7 @@ def test_what_a_finished_run_offers(finished, config):
     assert run.status == "finished"
     assert list(run.metrics.columns[:3]) == ["step", "elapsed", "loss"]
     assert run.metrics["step"].tolist() == [1, 2, 3, 4, 5, 6]
-    assert run.evaluations["step"].tolist() == [0, 6]
+    assert run.evaluations["step"].tolist() == [0, 2, 4, 6]
     assert run.config.replace(data=config.data, output_dir=None) == config
     assert len(nbkit.load_pairs(run.config.data)) == 24
     assert len(list((run.folder / "checkpoints").glob("step-*"))) == 2
@@ -72,8 +72,8 @@ def test_a_change_that_matters_is_named(change, message, stopped, config):
 
 
 def test_resume_refuses_such_a_change_too(stopped):
-    with pytest.raises(ConfigError, match="`epochs` was"):
-        stopped.resume(epochs=3)
+    with pytest.raises(ConfigError, match="`beta` was"):
+        stopped.resume(beta=3, epochs=3)
 
 
 def test_a_moved_read_only_folder_with_a_damaged_checkpoint_resumes_elsewhere(stopped, finished, tmp_path):

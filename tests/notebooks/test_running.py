@@ -75,7 +75,7 @@ def test_sft_then_dpo(execute, folder):
 
 
 def test_own_trl_code_ends_with_the_same_weights_on_both_ranks(execute, folder):
-    then = "import json; Path('results.json').write_text(json.dumps(results))"
+    then = "import json, pathlib; pathlib.Path('results.json').write_text(json.dumps(results))"
     execute(4, then=then, SPLIT="train", STEPS=2, NUM_PROCESSES=2)
     first, second = json.loads((folder / "results.json").read_text())
     assert (first["rank"], second["rank"]) == (0, 1) and first["learnt"] == second["learnt"] > 0

@@ -140,7 +140,7 @@ def test_one_rank_and_two_give_the_same_figures(method, one, two):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_the_held_out_loss_falls(method, two):
-    before, after = two[method].run.evaluations["eval_loss"]
+    before, *_, after = two[method].run.evaluations["eval_loss"]
     assert after < before
 
 

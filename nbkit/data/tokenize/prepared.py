@@ -28,6 +28,10 @@ def examples_in(rows: Mapping[str, list[Any]]) -> list[Tokens]:
     return [replace(example, earlier=earlier) for example, earlier in zip(examples, spans, strict=True)]
 
 
+def held_out_examples(data: Path) -> list[Tokens]:
+    return examples_in(split[:]) if (split := load_split(data, "eval")) else []
+
+
 def part_lengths(split: Any) -> np.ndarray:
     """Three rows (prompt, chosen, rejected) with a column for each pair."""
     import pyarrow.compute as pc

@@ -8,8 +8,9 @@ from nbkit.system.secrets import plain
 from nbkit.ui.draw.markup import block, fold, muted, notice, text
 from nbkit.ui.draw.result_page import page, reply, said, table, text_table
 from nbkit.ui.draw.verdict_html import verdict
+from nbkit.verdicts.intervals import Estimate
 from nbkit.verdicts.measures import Measures, as_row
-from nbkit.verdicts.verdict import Verdict, cell, judge, measure_rows
+from nbkit.verdicts.verdict import Verdict, cell, judge, judge_wins, measure_rows
 
 _SHOWN_CHARACTERS = 1200
 _KEY = "A score is an answer's mean log-probability per token. In brackets are 95% intervals."
@@ -19,15 +20,24 @@ _KEY_FOR_PAIRS = " Accuracy is how often the chosen answer scores higher, and ma
 class Evaluation(Measures):
     """The measures, which show themselves in a notebook or as text."""
 
+    win_rate: Estimate | None = None  # with a judge: how often the tuned model's answer beats the base's
+
     @property
     def verdict(self) -> Verdict:
-        return judge(self)
+        """The judge's, if there was one."""
+        return self._verdicts[0]
+
+    @property
+    def _verdicts(self) -> list[Verdict]:
+        return ([judge_wins(self.win_rate)] if self.win_rate else []) + ([judge(self)] if self.records else [])
 
     def __repr__(self) -> str:
-        return _as_text(self)
+        said = "\n".join(map(str, self._verdicts))
+        return _as_text(self, said) if self.records else said
 
     def _repr_html_(self) -> str:
-        return _as_html(self, [as_row(record) for record in self.worst_first()[:5]])
+        said = "".join(map(verdict, self._verdicts))
+        return _as_html(self, said, [as_row(one) for one in self.worst_first()[:5]]) if self.records else page(said)
 
 
 def _title(found: Measures) -> str:
@@ -41,14 +51,14 @@ def _remarks(found: Measures) -> list[str]:
     return [f"Training favoured the chosen answer in {share} of pairs, which DPO calls reward accuracy."]
 
 
-def _as_text(found: Measures) -> str:
+def _as_text(found: Measures, verdicts: str) -> str:
     rows = [[label, *(" ".join(parts) for parts in cells)] for label, cells in measure_rows(found)]
-    lines = [f"{_title(found)}. {judge(found)}", text_table([["", "Base", "Tuned", "Change"], *rows])]
+    lines = [f"{_title(found)}. {verdicts}", text_table([["", "Base", "Tuned", "Change"], *rows])]
     lines += [*_remarks(found), _KEY, *(f"Warning: {note}" for note in found.notes)]
     return plain("\n".join(lines))
 
 
-def _as_html(found: Measures, worst: Sequence[Mapping[str, Any]]) -> str:
+def _as_html(found: Measures, verdicts_html: str, worst: Sequence[Mapping[str, Any]]) -> str:
     rows = [
         [text(label), *(f"<span>{text(value)}</span> {muted(interval)}" for value, interval in cells)]
         for label, cells in measure_rows(found)
@@ -61,7 +71,7 @@ def _as_html(found: Measures, worst: Sequence[Mapping[str, Any]]) -> str:
     )
     return page(
         block("title", "<b>Before and after</b>", muted(_title(found))),
-        verdict(judge(found)),
+        verdicts_html,
         table(("", "Base", "Tuned", "Change"), rows),
         block("footnote", muted(key)),
         *(notice("warning", note) for note in found.notes),

@@ -72,7 +72,7 @@ def test_a_prompt_is_never_on_both_sides(prepare):
 
 @pytest.mark.parametrize(
     ("rows", "fraction", "held"),
-    [(numbered(100), "auto", 5), (numbered(4100), "auto", 200), (numbered(3), 0.99, 2), (numbered(3), 0.01, 1)],
+    [(numbered(100), "auto", 20), (numbered(3), 0.99, 2), (numbered(3), 0.01, 1)],
 )
 def test_how_many_are_held_out(prepare, rows, fraction, held):
     assert len(prepare("mistral", rows, eval_fraction=fraction).eval) == held

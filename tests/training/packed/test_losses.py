@@ -27,7 +27,9 @@ def test_orpo_by_hand():
     # Per token the answers have probabilities 1/2 and 1/4, so their odds are as 3 to 1.
     sums = torch.tensor([[2 * math.log(0.5)], [4 * math.log(0.25)], [-3.0]])
     expected = (3 + 2 * math.log(2)) / 5 + 0.1 * math.log(4 / 3)
-    assert loss_of(sums, method="orpo").item() == pytest.approx(expected)
+    assert loss_of(sums, method="orpo", beta=0.1, train_on_prompt=True).item() == pytest.approx(expected)
+    sums[2] = 0  # the prompt is not scored
+    assert loss_of(sums, method="orpo").item() == pytest.approx(math.log(2) + math.log(4 / 3))
 
 
 @pytest.mark.parametrize("certain", [[0.0, -3.0], [-3.0, 0.0], [0.0, 0.0], [-1e-30, -1e-30]])

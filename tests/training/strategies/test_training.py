@@ -144,9 +144,10 @@ def test_the_backward_pass_gathers_the_head_and_not_the_embedding(runs):
 
 def test_all_ranks_lower_the_loss_scale_together(runs, strategy):
     found, expected = (runs["fp16 that overflows at first", way].run.folder for way in (strategy, "ddp"))
-    scale = torch.load(expected / "checkpoints/step-00000001/optimizer.pt")["scaler"]["scale"]
+    scale = torch.load(last := max(expected.glob("checkpoints/*/optimizer.pt")))["scaler"]["scale"]
     assert scale < 4096
-    assert [torch.load(path)["scaler"]["scale"] for path in found.glob("checkpoints/*1/shard-*")] == [scale, scale]
+    shards = found.glob(f"checkpoints/{last.parent.name}/shard-*")
+    assert [torch.load(path)["scaler"]["scale"] for path in shards] == [scale, scale]
 
 
 @pytest.mark.parametrize("case", RESUMED)

@@ -1,0 +1,69 @@
+"""What the defaults teach: each method on 200 real pairs, judged on 100 others.
+
+The sample is fixed: of 300 pairs drawn with seed 0, the first 200 are trained on and the others judged.
+
+    python -m benchmarks.learning pairs.json [--methods orpo dpo] [--shuffle-labels] [--set beta=0.1 ...]
+"""
+
+import argparse
+import contextlib
+import io
+import random
+import tempfile
+
+import yaml
+
+import nbkit
+from nbkit.methods import METHODS
+from nbkit.samples import DEMO_MODEL
+from nbkit.store.effective_settings import effective_settings
+from nbkit.store.folder import RunFolder
+from nbkit.verdicts.verdict import cell
+
+TRAINED, JUDGED = 200, 100
+
+
+def sample(data, shuffle_labels=False):
+    pairs = list(nbkit.load_pairs(data).sample(TRAINED + JUDGED, seed=0))
+    if shuffle_labels:
+        coin = random.Random(0)
+        swapped = ({**pair, "chosen": pair["rejected"], "rejected": pair["chosen"]} for pair in pairs)
+        pairs = [coin.choice(both) for both in zip(pairs, swapped, strict=True)]
+    return pairs[:TRAINED], pairs[TRAINED:]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data")
+    parser.add_argument("--model", default=DEMO_MODEL)
+    parser.add_argument("--methods", nargs="+", default=list(METHODS))
+    parser.add_argument("--shuffle-labels", action="store_true", help="swap each pair's answers on the toss of a coin")
+    parser.add_argument("--set", nargs="+", default=[], metavar="NAME=VALUE", help="settings in place of the defaults")
+    args = parser.parse_args()
+    fields = {name: yaml.safe_load(value) for name, _, value in (given.partition("=") for given in args.set)}
+    trained, judged = sample(args.data, args.shuffle_labels)
+    print(
+        "| Method | Rate | Change in margin | Accuracy | Chosen score | Verdict | The run's own |\n" + "|---" * 7 + "|"
+    )
+    for method in args.methods:
+        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
+            run = nbkit.train(
+                model=args.model, data=trained, method=method, output_dir=folder, wait=False, **fields
+            ).wait()
+            found, rate = run.evaluate(judged), effective_settings(RunFolder(run))["learning_rate"]
+            accuracy = f"{found.accuracy.base.value:.0%} → {' '.join(cell(found.accuracy.tuned, '.0%'))}"
+            changes = [" ".join(cell(measure.change, "+.3f")) for measure in (found.margin, found.chosen)]
+            row = [
+                METHODS[method].title,
+                f"{rate:g}",
+                changes[0],
+                accuracy,
+                changes[1],
+                found.verdict.word,
+                run.verdict.word,
+            ]
+            print(f"| {' | '.join(row)} |", *found.verdict.problems, *run.verdict.problems, flush=True)
+
+
+if __name__ == "__main__":
+    main()

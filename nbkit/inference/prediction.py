@@ -1,0 +1,36 @@
+"""`run.predict()`: a table with the tuned model's answer to each row."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from nbkit.errors import ConfigError
+from nbkit.inference.generation import Sampling, ask
+from nbkit.inference.prompts import read_prompts, table_rows
+from nbkit.jobs.opening import warn
+from nbkit.jobs.tasks import Wait
+from nbkit.store.folder import RunFolder
+
+
+def predict(
+    folder: RunFolder, table: Any, columns: Mapping[str, Any] | None, into: str, sampling: Sampling, wait: Wait
+) -> Any:
+    is_dataset = hasattr(table, "add_column") and hasattr(table, "with_format")
+    table = table if is_dataset else _as_frame(table)
+    if into in (table.column_names if is_dataset else table.columns):
+        raise ConfigError(f'The table has a column `{into}` already. Name a new one, as in into="prediction".')
+    answers = [answer for (answer,) in ask(folder, read_prompts(table, columns), sampling, ["tuned"], wait)]
+    if cut := sum(not answer.stopped for answer in answers):
+        warn(f"{cut:,} of {len(answers):,} answers were cut off. Raise `max_new_tokens` to let them end.")
+    texts = [answer.text for answer in answers]
+    return table.add_column(into, texts) if is_dataset else table.assign(**{into: texts})
+
+
+def _as_frame(table: Any) -> Any:
+    import pandas as pd
+
+    if isinstance(table, pd.DataFrame | pd.Series):
+        return pd.DataFrame(table)
+    if isinstance(table, str | os.PathLike | Mapping) or hasattr(table, "columns"):
+        return pd.DataFrame(table_rows(table))
+    return pd.DataFrame([row if isinstance(row, Mapping) else {"prompt": row} for row in table])

@@ -1,0 +1,90 @@
+"""Prompts as people hold them: a text, messages, a list of either, or a table with a column of them."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from nbkit.data import column_names
+from nbkit.data.example import Conversation, Example
+from nbkit.data.formats.mapping import checked_mapping, named_columns
+from nbkit.data.formats.messages import Turns, as_messages
+from nbkit.data.formats.reader import ExampleReader
+from nbkit.data.readers.cells import BadValue, Cells, column_key
+from nbkit.data.readers.rows import read_rows
+from nbkit.data.row_log import Dropped, RowLog
+from nbkit.errors import DataError
+
+_PARTS = {*column_names.PROMPT, *column_names.SYSTEM, *column_names.MEDIA, "history", "tools"}
+_STAND_IN = "nbkit_answer"
+
+
+def read_prompts(prompts: Any, columns: Mapping[str, Any] | None = None) -> list[Conversation]:
+    """A `str` is a prompt, and a `Path` is a file of them."""
+    if isinstance(prompts, os.PathLike) or hasattr(prompts, "columns") or hasattr(prompts, "column_names"):
+        prompts = table_rows(prompts)
+    listed = [prompts] if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable) else list(prompts)
+    if not listed:
+        raise DataError("There are no prompts. Give a text, a list of texts, lists of messages, or a table.")
+    if all(map(_is_message, listed)):
+        listed = [listed]  # one conversation
+    if all(isinstance(item, Mapping) for item in listed):
+        return _from_rows(listed, columns)
+    return [_alone(number, prompt, columns) for number, prompt in enumerate(listed, 1)]
+
+
+def table_rows(table: Any) -> list[Cells]:
+    return [row.cells for row in read_rows(table, None, RowLog())]
+
+
+def as_given(prompt: Turns) -> str | Turns:
+    """For a user's function: a lone question as its text."""
+    return prompt[0]["content"] if len(prompt) == 1 and isinstance(prompt[0]["content"], str) else prompt
+
+
+def _is_message(item: Any) -> bool:
+    return isinstance(item, Mapping) and bool(item.keys() & {"role", "from"}) and not item.keys() & _PARTS
+
+
+def _alone(number: int, prompt: Any, columns: Mapping[str, Any] | None) -> Conversation:
+    if isinstance(prompt, Mapping) and not _is_message(prompt):
+        return replace(_from_rows([prompt], columns)[0], row=number)
+    try:
+        turns = as_messages(
+            list(prompt) if isinstance(prompt, Sequence) and not isinstance(prompt, str) else prompt, "user"
+        )
+    except BadValue as error:
+        raise DataError(f"Prompt {number} {error}") from None
+    except Dropped:
+        turns = []
+    if not any(turn["content"].strip() for turn in turns):
+        raise DataError(f"Prompt {number} is empty. Fill it in or remove it.")
+    if turns[-1]["role"] == "assistant":
+        raise DataError(f"Prompt {number} ends with an answer. Remove that message, so that the model can write it.")
+    return Example(turns, (), (), number)
+
+
+def _from_rows(rows: list[Any], columns: Mapping[str, Any] | None) -> list[Conversation]:
+    """Read as training data is, so that the same columns give the same prompt. A conversation loses its last answer."""
+    parts = ("prompt", "system", "input", "history", "tools", "ignore")
+    mapping = {key: name for key, name in checked_mapping(columns).items() if key in parts}
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    if "prompt" not in mapping and not {*map(column_key, names)} & {*column_names.PROMPT}:
+        if len(names) > 1:
+            listed = ", ".join(map(str, names[:20]))
+            raise DataError(
+                f'It is not clear which column holds the prompt: {listed}. Name it: columns={{"prompt": ...}}.'
+            )
+        mapping["prompt"] = column_key(names[0]) if names else "prompt"
+    wanted = _PARTS | {name.partition(".")[0] for name in named_columns(mapping)}
+    asked = [{name: row[name] for name in row if column_key(name) in wanted} | {_STAND_IN: "?"} for row in rows]
+    reader = ExampleReader(asked, None, mapping | {"completion": _STAND_IN}, None, "answers")
+    try:
+        found = list(reader)
+    except DataError:
+        if not reader.row_log.drops():
+            raise
+    for drop in reader.row_log.drops():
+        raise DataError(f"Prompt {drop.rows[0]} is empty ({drop.total:,} in all). Fill it in or remove the row.")
+    turns = (one.prompt[:-1] if one.prompt[-1]["role"] == "assistant" else one.prompt for one in found)
+    return [replace(one, prompt=prompt, answers=(), ranks=()) for one, prompt in zip(found, turns, strict=True)]
