@@ -93,3 +93,9 @@ def test_sweep(execute, folder):
     table = nbkit.compare(folder / "sweep").table
     assert sorted(table["beta"]) == [0.05, 0.2] and set(table["status"]) == {"finished"}
     assert f"beta={table.sort_values('margin')['beta'].iloc[-1]}, learning_rate=0.001: " in output
+
+
+def test_pairs_from_a_scorer(execute, folder):
+    output = execute(8, ROUNDS=1, PROMPTS=8, MAX_NEW_TOKENS=40)
+    assert "best against worst of 4 samples" in output and "the judge prefers" in output
+    assert [nbkit.Run(run).status for run in folder.glob("nbkit-runs/*-*")] == ["finished"]
