@@ -10,24 +10,32 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
 import nbkit
-from benchmarks.meter import Meter
-from nbkit.config import resolved
-from nbkit.data.tokenize.prepared import load_split, part_lengths
-from nbkit.jobs.preparation import prepare
+from benchmarks.meter import Flops, Meter
+from benchmarks.sample import SHORTER
+from nbkit.config import method_of, resolved
+from nbkit.data.tokenize.prepared import all_lengths, examples_in, load_split, part_lengths
+from nbkit.jobs.preparation import planner_for, prepare
 from nbkit.model.adapters import make_trainable
+from nbkit.model.loading import read_model_config, unloaded_model
+from nbkit.model.locating import ModelFiles
 from nbkit.model.precision import DTYPES
+from nbkit.model.structure import decoder_layers
+from nbkit.planning import machines
+from nbkit.planning.choice import BUSY_BUDGET
 from nbkit.settings import Settings
 from nbkit.store.event_log import EventWriter
 from nbkit.store.folder import RunFolder
 from nbkit.system.files import cache_dir
 from nbkit.training import collectives, worker
 from nbkit.training.batches import step_indices
+from nbkit.training.packed.packing import pack
 from nbkit.training.reporter import Reporter
 from nbkit.training.trl.collator_rows import paired_with_labels, single, trl_dataset
 
@@ -40,6 +48,7 @@ class Timing:
     losses: list
     peak: int = 0  # the most that any rank held: GPU tensors, or on a CPU what it took of the heap
     tokens: int = 0  # put through the decoder by passes that learn, padding included, over all ranks
+    flops: int = 0
 
 
 def measure(contender):
@@ -49,10 +58,50 @@ def measure(contender):
     return timing
 
 
-def prepared(path):
+def count(contender):
+    """Counting slows a contender down, so its seconds mean nothing."""
+    with Meter(interval=0.002) as meter, Flops() as flops:
+        timing = contender()
+    timing.peak, timing.flops = max(collectives.gather(meter.peak)), sum(collectives.gather(flops.total))
+    return timing
+
+
+def least_flops(folder):
+    """With a frozen base: each distinct prefix of a step once forward and once back, and once for a reference."""
+    config, tokens = folder.config(), load_split(folder.data, "train")
+    model = unloaded_model(read_model_config(config, ModelFiles.load(folder.base_file)), False)
+    linears = [part for part in decoder_layers(model).modules() if isinstance(part, torch.nn.Linear)]
+    base, head = sum(part.weight.numel() for part in linears), model.get_output_embeddings().weight.numel()
+    adapter = config.lora_r * sum(part.in_features + part.out_features for part in linears)
+    passes, order, total = 2 + method_of(config).has_reference, step_order(config, tokens, False), 0
+    for start in range(0, len(order), config.batch_size):
+        step = examples_in(tokens[order[start : start + config.batch_size]])
+        row = pack(step, torch.device("cpu"), prompts=method_of(config).scores_prompt)
+        total += 2 * (row.inputs["input_ids"].numel() * (passes * base + 3 * adapter) + len(row.targets) * passes * head)
+    return total
+
+
+def plan_within(folder, room):
+    """Plan again for a device that has `room` bytes beside what lasts from step to step."""
+    config, files = folder.config(), ModelFiles.load(folder.base_file)
+    planner = planner_for(
+        config.replace(token_budget=BUSY_BUDGET // SHORTER), files, read_model_config(config, files), folder.data
+    )
+    machine, lengths = machines.present([], collectives.world_size(), folder.path), all_lengths(folder.data)
+    parts = planner.plan(lengths, machine).parts
+    lasting = sum(parts[name] for name in ("weights", "adapters", "gradients", "optimizer"))
+    plan = planner.plan(lengths, replace(machine, capacity=lasting + room))
+    assert plan.fits, plan.refusal()
+    plan.settings.save(folder.settings_file)
+    plan.save(folder.plan_file)
+
+
+def prepared(path, room=None):
     folder = RunFolder(path)
     if collectives.rank() == 0:
         prepare(folder, EventWriter(folder, "launcher", 1), collectives.world_size())
+        if room:
+            plan_within(folder, room)
         replace(Settings.load(folder.settings_file), probe=False).save(folder.settings_file)  # it is off the clock
     collectives.barrier()
     return folder
@@ -78,7 +127,7 @@ class Stopwatch(TrainerCallback):
         self.seconds = time.monotonic() - self.started
 
 
-def run_trl(folder, per_device, checkpointing=False, by_length=False, reweigh=True, **options):
+def run_trl(folder, per_device, checkpointing=False, by_length=False, reweigh=True, model=None, **options):
     """Stock TRL on nbkit's token ids, with `options` for its config.
 
     `by_length` sorts each step's pairs, which evens the ranks out and saves padding. `reweigh` reports ORPO's loss with
@@ -86,7 +135,9 @@ def run_trl(folder, per_device, checkpointing=False, by_length=False, reweigh=Tr
     """
     config, precision = folder.config(), Settings.load(folder.settings_file).precision
     device = collectives.device()
-    base = AutoModelForCausalLM.from_pretrained(config.model, dtype=DTYPES[precision], device_map={"": device})
+    if model is None:
+        base = AutoModelForCausalLM.from_pretrained(config.model, dtype=DTYPES[precision], device_map={"": device})
+        model = make_trainable(base, config, None)
     trainer_class, arguments_class = TRAINERS[config.method]
     tokens = load_split(folder.data, "train")
     order = step_order(config, tokens, by_length)
@@ -113,7 +164,7 @@ def run_trl(folder, per_device, checkpointing=False, by_length=False, reweigh=Tr
         )
         stopwatch = Stopwatch()
         trainer = trainer_class(
-            model=make_trainable(base, config, None),
+            model=model,
             args=arguments,
             train_dataset=trl_dataset(tokens, single, 1, 0)
             if config.method == "sft"
@@ -131,6 +182,16 @@ def run_trl(folder, per_device, checkpointing=False, by_length=False, reweigh=Tr
         means, counts = np.array([batch for batches in collectives.gather(own) for batch in batches], dtype=float).T
         losses[step] += np.average(means, weights=counts) - means.mean()
     return Timing(stopwatch.seconds, losses)
+
+
+def run_unsloth(folder, per_device):
+    """Unsloth must have been imported before this module, since it replaces TRL's trainers."""
+    from unsloth import FastLanguageModel
+
+    config, longest = resolved(folder.config()), int(all_lengths(folder.data).sum(axis=0).max())
+    base, _ = FastLanguageModel.from_pretrained(str(config.model), max_seq_length=longest, load_in_4bit=False)
+    model = FastLanguageModel.get_peft_model(base, r=config.lora_r, lora_alpha=config.lora_alpha)
+    return run_trl(folder, per_device, checkpointing=True, by_length=True, reweigh=False, model=model)
 
 
 def record_likelihoods(trainer):

@@ -6,6 +6,7 @@ import threading
 
 import psutil
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from nbkit.formatting import GIB
 from nbkit.training import collectives
@@ -39,8 +40,22 @@ def _heap_in_use():
     return heap.used + heap.mapped
 
 
+class Flops(TorchDispatchMode):
+    """Of the products with weights. Attention's are left out, since a causal kernel skips a part that is not known."""
+
+    total = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket.__name__ in ("mm", "addmm", "addmm_"):
+            self.total += 2 * args[-2].numel() * args[-1].shape[-1]
+        return func(*args, **(kwargs or {}))
+
+
 class Meter:
     """`tokens` went through the decoder in passes that learn, padding included. `peak` is in bytes."""
+
+    def __init__(self, interval=0.2):
+        self._interval = interval
 
     def __enter__(self):
         gc.collect()
@@ -66,5 +81,5 @@ class Meter:
             self.tokens += inputs[0].numel()
 
     def _watch(self, idle):
-        while not self._done.wait(0.2):
+        while not self._done.wait(self._interval):
             self.peak = max(self.peak, _heap_in_use() - idle)

@@ -1,13 +1,26 @@
-"""The seeded sample that the speed benchmarks train on, drawn from the pairs within --within tokens."""
+"""What the speed benchmarks train on: a seeded sample of short pairs, or a whole file's lengths on a scaled model."""
 
 import argparse
 import json
 import random
+import string
 from pathlib import Path
 
 import nbkit
 from nbkit.jobs import starting
 from nbkit.samples import DEMO_MODEL
+
+LLAMA_8B = {
+    "vocab_size": 128_256, "hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32,
+    "num_attention_heads": 32, "num_key_value_heads": 8,
+}  # fmt: skip
+# An eighth of its width and half its depth. The vocabulary leaves the head its share of the work.
+SCALED = {
+    "vocab_size": 8016, "hidden_size": 512, "intermediate_size": 1792, "num_hidden_layers": 16,
+    "num_attention_heads": 4, "num_key_value_heads": 1, "max_position_embeddings": 8192,
+}  # fmt: skip
+SHORTER = 4  # times, for each part of a pair
+_TEMPLATE_TOKENS = (19, 2, 2)
 
 
 def parser_for(description):
@@ -38,6 +51,61 @@ def save_hybrid(tokenizer_of, folder):
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def file_lengths(args):
+    """Three rows (prompt, chosen, rejected) with a column for each of the file's pairs, in --model's tokens."""
+    import numpy as np
+    from transformers import AutoTokenizer
+
+    tokenizer, columns = AutoTokenizer.from_pretrained(args.model), []
+
+    def length(messages, **options):
+        return len(tokenizer.apply_chat_template(messages, return_dict=True, **options)["input_ids"])
+
+    for pair in nbkit.load_pairs(args.data):
+        prompt = length(pair["prompt"], add_generation_prompt=True)
+        columns.append([prompt, *(length(pair["prompt"] + pair[side]) - prompt for side in ("chosen", "rejected"))])
+    return np.array(columns).T
+
+
+def scaled_sample(args, lengths, path):
+    """As `draw_sample`, with pairs at even steps from the file's shortest to its longest, as random bytes."""
+    import numpy as np
+
+    picked = np.argsort(lengths.sum(axis=0), kind="stable")[np.linspace(0, lengths.shape[1] - 1, args.pairs, dtype=int)]
+    added = np.array(_TEMPLATE_TOKENS)[:, None]
+    sizes, generator = np.maximum(lengths[:, picked] // SHORTER, added + 2), random.Random(args.seed)
+    with path.open("w") as file:
+        for column in (sizes - added).T:
+            texts = ("".join(generator.choices(string.ascii_letters, k=size)) for size in column)
+            file.write(json.dumps(dict(zip(("prompt", "chosen", "rejected"), texts, strict=True))) + "\n")
+    print(f"{args.pairs} pairs, {sizes.sum():,} tokens, the largest {sizes.sum(axis=0).max():,}", flush=True)
+    return path, (sizes.sum(), sizes[:2].sum())
+
+
+def on_a_t4(lengths, method, folder):
+    """The planner's case for Llama 8B on Colab's T4, with these pairs."""
+    from transformers import LlamaConfig
+
+    from nbkit.model.locating import ModelFiles
+    from nbkit.planning import machines
+    from nbkit.planning.planner import Planner
+
+    (model_config := LlamaConfig(**LLAMA_8B)).save_pretrained(folder)
+    config = nbkit.Config(model="8B", data="pairs", method=method, quantization="4bit")
+    return Planner(config, ModelFiles("8B", folder), model_config).case(lengths, machines.described("colab-t4"))
+
+
+def scaled_room(case):
+    """What a T4 has left beside 8B's weights and optimiser, scaled as activations are: by width, depth, length, fp32."""
+    from nbkit.planning.choice import choose
+
+    settings = choose(case)
+    lasting = sum(case.footprint(settings).parts[name] for name in ("weights", "adapters", "gradients", "optimizer"))
+    lasting += 2 * LLAMA_8B["vocab_size"] * LLAMA_8B["hidden_size"] * settings.host_embedding
+    width, depth = (SCALED[name] / LLAMA_8B[name] for name in ("hidden_size", "num_hidden_layers"))
+    return int((case.machine.capacity - lasting) * width * depth / SHORTER * 2)
 
 
 def draw_sample(args, path):
