@@ -76,8 +76,10 @@ def least_flops(folder):
     passes, order, total = 2 + method_of(config).has_reference, step_order(config, tokens, False), 0
     for start in range(0, len(order), config.batch_size):
         step = examples_in(tokens[order[start : start + config.batch_size]])
-        row = pack(step, torch.device("cpu"), prompts=method_of(config).scores_prompt)
-        total += 2 * (row.inputs["input_ids"].numel() * (passes * base + 3 * adapter) + len(row.targets) * passes * head)
+        row = pack(step, torch.device("cpu"), prompts=resolved(config).train_on_prompt)
+        total += 2 * (
+            row.inputs["input_ids"].numel() * (passes * base + 3 * adapter) + len(row.targets) * passes * head
+        )
     return total
 
 

@@ -98,7 +98,7 @@ def on_a_t4(lengths, method, folder):
 
 
 def scaled_room(case):
-    """What a T4 has left beside 8B's weights and optimiser, scaled as activations are: by width, depth, length, fp32."""
+    """What a T4 has left beside 8B's weights and optimiser, scaled by width, depth and length, and for fp32."""
     from nbkit.planning.choice import choose
 
     settings = choose(case)

@@ -26,10 +26,10 @@ import nbkit
 from benchmarks import sample
 from benchmarks.figures import rate, speed_up
 from nbkit.formatting import MIB
-from nbkit.jobs.spawning import count_cores
 from nbkit.planning.plan import Plan
 from nbkit.store.folder import RunFolder
 from nbkit.system.gpus import read_gpus
+from nbkit.system.host import count_cores
 
 OURS, CACHED = "nbkit", "nbkit, reference cached"
 BEST, PRECOMPUTED, TUTORIAL = "TRL, best", "TRL, best, reference precomputed", "TRL, as in tutorials"

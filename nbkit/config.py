@@ -36,7 +36,7 @@ Trait = Literal[
     "free",  # it leaves what is learnt alone, and so may change when a run is resumed
     "tokens",  # it decides how an example becomes tokens
     "pairs",  # it decides which pairs are trained on and which are held out
-    "costless",  # it has no bearing on the memory plan
+    "costless",  # it has no bearing on the plan
     "path",  # it may name a local file or folder
     "source",  # it is data, which may be in memory and is compared by content
 ]
@@ -107,9 +107,9 @@ class Config(pydantic.BaseModel):
     learning_rate: Auto | PositiveFloat = _field(
         "Training", "auto follows the method, the model's width and the run's length.", "auto", "costless",
         replaces="learning_rate")
-    epochs: PositiveFloat = _field("Training", "Passes over the data.", 1.0, "costless", replaces="num_train_epochs")
+    epochs: PositiveFloat = _field("Training", "Passes over the data.", 1.0, replaces="num_train_epochs")
     max_steps: PositiveInt | None = _field(
-        "Training", "Train this many optimiser steps, whatever epochs says.", None, "costless", replaces="max_steps")
+        "Training", "Train this many optimiser steps, whatever epochs says.", None, replaces="max_steps")
     batch_size: PositiveInt = _field(
         "Training", "Pairs per optimiser step, over all GPUs together.", 8,
         replaces="per_device_train_batch_size gradient_accumulation_steps")
@@ -157,7 +157,7 @@ class Config(pydantic.BaseModel):
         replaces="save_steps save_strategy save_total_limit save_only_model")
     save_minutes: PositiveFloat = _field("Saving", "Save a checkpoint every so many minutes.", 10.0, "free", "costless")
     time_budget: float | str | None = _field(
-        "Saving", "Save and stop within this time, in seconds or as 11h.", None, "free", "costless")
+        "Saving", "Save and stop within this time, in seconds or as 11h.", None, "free")
     mirror_repo: str | None = _field(
         "Saving", "A private Hub repository that keeps a copy of each checkpoint.", None, "free", "costless",
         replaces="push_to_hub")

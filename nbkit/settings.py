@@ -2,10 +2,35 @@
 
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from nbkit.config import Config, settings_with
 from nbkit.system.files import read_record, write_json
+
+# Offloaded inputs are pinned in pieces of this size. torch hands pinned memory out in powers of two and keeps each
+# size's freed blocks for that size alone, so pieces waste nothing and serve every micro-batch.
+PIECE_BYTES = 2**22
+
+Mode = Literal["whole", "lean", "recomputed", "tiled"]
+
+
+class Keeping(NamedTuple):
+    """What a micro-batch's layers keep for the backward pass. The first ones keep least, since theirs waits longest."""
+
+    recompute: int = 0  # layers that keep only their input
+    lean: int = 0  # those after them, which keep their matrix products and redo the rest
+    tiled: bool = False  # whether recomputed layers run their MLP and norms a part of the row at a time
+    offloaded: int = 0  # recomputed layers whose input waits in host memory
+
+    @classmethod
+    def throughout(cls, mode: Mode, layers: int) -> "Keeping":
+        return cls(layers * (mode in ("recomputed", "tiled")), layers * (mode == "lean"), mode == "tiled")
+
+    def modes(self, layers: int) -> list[Mode]:
+        first: Mode = "tiled" if self.tiled else "recomputed"
+        lean: list[Mode] = ["lean"] * self.lean
+        whole: list[Mode] = ["whole"] * layers
+        return [*[first] * self.recompute, *lean, *whole][:layers]
 
 
 @dataclass(frozen=True)
@@ -28,6 +53,25 @@ class Settings:
     on_experts: bool = True  # whether a new adapter's targets reach stacked experts of the same name, as PEFT has it
     vocabulary: int = 0  # the rows that the embeddings grow to, if they do
     rate: float = 0.0  # what `learning_rate="auto"` was scaled to, if it was
+    # With `recompute` and `offload`, the `Keeping` of the largest micro-batches.
+    lean: int = 0
+    tiled: bool = False
+    resident: int = 0  # with `offload`, the layers whose input stays on the device all the same
+    tiers: tuple[tuple[int, Keeping], ...] = ()  # faster ways for micro-batches of up to so many tokens, ascending
+    host_embedding: bool = False  # whether the frozen embedding lives in host memory
+    stock: bool = False  # whether nbkit's ways to save memory failed their check here, which leaves torch's
+
+    @property
+    def keeping(self) -> Keeping:
+        return Keeping(self.recompute, self.lean, self.tiled, (self.recompute - self.resident) * self.offload)
+
+    def with_keeping(self, keeping: Keeping) -> "Settings":
+        recompute, lean, tiled, offloaded = keeping
+        resident = recompute - offloaded if offloaded else 0
+        return replace(self, recompute=recompute, lean=lean, tiled=tiled, offload=bool(offloaded), resident=resident)
+
+    def keeping_for(self, tokens: int) -> Keeping:
+        return next((keeping for most, keeping in self.tiers if tokens <= most), self.keeping)
 
     @property
     def arithmetic(self) -> str:
@@ -40,19 +84,34 @@ class Settings:
 
         `longest` is the size of its longest pair, which no budget can split.
         """
+        if any(tokens <= most for most, _ in self.tiers):
+            return replace(self, tiers=tuple((most * 2 // 3, keeping) for most, keeping in self.tiers))
         if tokens > longest:
             return replace(self, token_budget=max(min(tokens, self.token_budget) // 2, 1))
         if self.recompute < self.layers:
-            return replace(self, recompute=self.layers)
-        if not self.offload and self.engine == "packed":
-            return replace(self, offload=True)
+            return replace(self, recompute=self.layers, lean=0)
+        if self.engine != "packed":
+            return None
+        if not self.tiled and not self.stock:
+            return replace(self, tiled=True)
+        if not self.offload or self.resident:
+            return replace(self, offload=True, resident=self.resident // 2)
         return None
 
     def change_from(self, old: "Settings") -> str:
         """What `leaner` changed, in words."""
+        if self.tiers != old.tiers:
+            return "more recomputed for smaller micro-batches"
         if self.token_budget != old.token_budget:
             return f"micro-batches of at most {self.token_budget:,} tokens"
-        return "every layer recomputed" if self.recompute != old.recompute else "activations kept in host memory"
+        if self.recompute != old.recompute:
+            return "every layer recomputed"
+        return "each layer's MLP in tiles" if self.tiled != old.tiled else "activations kept in host memory"
+
+    def as_lean_as(self, other: "Settings") -> "Settings":
+        """Both come from one plan, by `leaner`."""
+        budget, tiers = min(self.token_budget, other.token_budget), min(self.tiers, other.tiers)
+        return replace(self.with_keeping(max(self.keeping, other.keeping)), token_budget=budget, tiers=tiers)
 
     def save(self, path: Path) -> None:
         write_json(path, asdict(self))
@@ -65,4 +124,4 @@ class Settings:
 PLANNED = [field.name for field in fields(Settings) if field.name in Config.model_fields]  # Config's, settled here
 KEPT = [name for name in PLANNED if name not in settings_with("free")]  # they shape a run's checkpoints or its result
 # No config asks for these, and a new plan leaves them alone.
-INHERITED = ["rows", "wide", "balance", "small_experts", "on_experts"]
+INHERITED = ["rows", "wide", "balance", "small_experts", "on_experts", "stock"]

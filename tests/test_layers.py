@@ -25,7 +25,8 @@ ORDER = [
 IN_WORKERS = (
     "training.", "model.adapters", "model.loading", "model.precision", "model.recomputation", "model.weight_files",
     "model.ungrouped_attention", "data.tokenize.", "planning.tracing", "planning.planner", "planning.limits",
-    "planning.choice", "planning.fixes", "planning.reasons", "jobs.preparation", "jobs.preview_worker", "jobs.joined",
+    "planning.choice", "planning.rates", "planning.duration", "planning.shortcuts", "model.replay",
+    "planning.fixes", "planning.reasons", "jobs.preparation", "jobs.preview_worker", "jobs.joined",
     "inference.before_after", "inference.evaluation_worker", "inference.generation_worker", "export.merging",
     "export.gguf_worker", "export.lora_updates",
     "export.base_files", "model.experts", "model.structure", "model.targets", "model.wide",

@@ -14,7 +14,7 @@ from tests import tiny
 SOURCES = {path: path.read_text() for path in Path(nbkit.__file__).parent.rglob("*.py")}
 IN_MODULES = {
     "torch.utils._python_dispatch": ["TorchDispatchMode"],
-    "torch.utils._pytree": ["tree_leaves", "tree_map_only"],
+    "torch.utils._pytree": ["tree_map_only"],
     "transformers.core_model_loading": ["WeightConverter", "WeightRenaming", "dot_natural_key", "rename_source_key"],
     "transformers.conversion_mapping": ["get_model_conversion_mapping"],
     "bitsandbytes.autograd._functions": ["logger"],
@@ -56,8 +56,7 @@ def test_an_operation_says_whether_it_works_in_place():
     assert len(users_of("_schema")) == 1
 
 
-def test_the_pinned_cache_can_be_emptied():
-    """Only a CUDA build has the private function, but every build lists it."""
-    listed = "def _host_emptyCache(" in (Path(torch.__file__).parent / "_C" / "__init__.pyi").read_text()
-    assert hasattr(torch.accelerator, "empty_host_cache") or listed
-    assert len(users_of("_host_emptyCache")) == 1
+def test_a_tensor_counts_its_changes():
+    tensor = torch.zeros(1)
+    assert tensor._version < tensor.detach().add_(1)._version == tensor._version
+    assert users_of("output._version") == ["replay.py"]

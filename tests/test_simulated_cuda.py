@@ -29,6 +29,11 @@ CASES = {
     "experts": {"model": "gpt_oss", "quantization": "4bit", "use_weighting": True},  # in plain rows, and balanced
     "hybrid": {"model": "lfm2", "method": "kto"},
 }
+# Settings that only a plan for a crowded card would have. Each is held against the run of CASES that it names.
+SAVINGS = {
+    "lean": ("4bit", {"lean": 2, "host_embedding": True, "tiers": [[60, [0, 1, False, 0]]]}),
+    "split": ("fp16", {"recompute": 2, "tiled": True, "offload": True, "resident": 1}),
+}
 USED = ["fp16", "4bit"]  # the runs that are then evaluated and asked
 PROMPTS = [Example([{"role": "user", "content": text}], (), ()) for text in ("tea?", "red sun or oak?")]
 
@@ -54,10 +59,10 @@ def on_cpu(folder, then=None):
 
 
 @contextlib.contextmanager
-def on_card(folder, then=None, during=None):
+def on_card(folder, then=None, during=None, forced=()):
     """An error is left for the tests of that run to find, so that the other runs go on."""
     settings = read_json(folder.settings_file)
-    write_json(folder.settings_file, settings | {"probe": True})  # as a plan for a GPU has it
+    write_json(folder.settings_file, settings | {"probe": True} | dict(forced))  # as a plan for a GPU has it
     seen = {"devices": set()}
     with (
         simulated_cuda(),
@@ -71,6 +76,10 @@ def on_card(folder, then=None, during=None):
         except Exception:
             seen["error"] = traceback.format_exc()
     seen["kernels"] = kernelize.call_count
+
+
+def losing_what_is_offloaded(_):
+    return mock.patch("nbkit.training.packed.keeping.on_host", lambda tensor: lambda: tensor.detach().flip(1))
 
 
 def leaving_a_tensor_behind(_):
@@ -106,6 +115,14 @@ def runs(shared, tmp_path_factory):
     for place, wrapper in (("cpu", on_cpu), ("card", on_card)):  # the CPU first, before any library has seen a card
         for case, fields in CASES.items():
             add(f"{place}-{case}", functools.partial(wrapper, then=use_result if case in USED else None), **fields)
+    for name, (twin, forced) in SAVINGS.items():
+        add(name, functools.partial(on_card, forced=forced), **CASES[twin])
+    add("faulty", functools.partial(on_card, during=losing_what_is_offloaded), recompute="offload")
+    add(
+        "stock",
+        functools.partial(on_card, during=losing_what_is_offloaded, forced={"stock": True}),
+        recompute="offload",
+    )
     add("blocks", functools.partial(on_card, during=lambda _: attending_by("blocks")))
     add("stopped", functools.partial(on_card, during=faults.stop_at(1)), folder="resumed")
     add("resumed", on_card)
@@ -132,6 +149,24 @@ def test_training_follows_the_cpu(case, runs):
     assert card.losses == pytest.approx(cpu.losses, abs=0.02 if case == "8bit" else 1e-6)
 
 
+@pytest.mark.parametrize("name", SAVINGS)
+def test_saving_memory_changes_nothing(name, runs):
+    seen_on_card(runs[name])
+    assert_same_training(runs[name], runs[f"card-{SAVINGS[name][0]}"])
+
+
+def assert_same_training(outcome, twin):
+    assert outcome.losses == pytest.approx(twin.losses, abs=5e-3)
+    assert outcome.run.metrics["grad_norm"].tolist() == pytest.approx(twin.run.metrics["grad_norm"].tolist(), rel=0.02)
+
+
+def test_a_path_that_fails_its_check_gives_way_to_torchs_own(runs):
+    said = runs["faulty"].seen[0]["error"]
+    assert "Starting again with torch's own recomputation" in said and "gave other gradients" in said
+    seen_on_card(runs["stock"])
+    assert_same_training(runs["stock"], runs["card-fp16"])
+
+
 def test_attention_by_blocks_follows_the_cpu(runs):
     seen_on_card(runs["blocks"])
     assert runs["blocks"].losses == pytest.approx(runs["cpu-fp16"].losses, abs=0.01)
@@ -153,7 +188,14 @@ def test_fsdp_on_two_cards_follows_ddp(shared, tmp_path):
         for case, fields in cases.items()
         for way in ("ddp", "fsdp")
     }
-    runs = train_all(configs, 2, dict.fromkeys(configs, on_card))
+    around = dict.fromkeys(configs, on_card)
+    for name, (_, forced) in SAVINGS.items():
+        configs[name] = configs["fsdp-4bit"].replace(recompute=0, output_dir=tmp_path / name)
+        around[name] = functools.partial(on_card, forced=forced | {"host_embedding": False})
+    runs = train_all(configs, 2, around)
+    for name in SAVINGS:
+        seen_on_card(runs[name])
+        assert_same_training(runs[name], runs["ddp-4bit"])
     for case in cases:
         seen_on_card(runs[f"fsdp-{case}"])
         assert runs[f"fsdp-{case}"].losses == pytest.approx(runs[f"ddp-{case}"].losses, abs=5e-3)

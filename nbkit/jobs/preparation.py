@@ -18,6 +18,7 @@ from nbkit.planning import machines
 from nbkit.planning.machines import Machine
 from nbkit.planning.plan import Plan
 from nbkit.planning.planner import Planner, basis
+from nbkit.planning.workload import Survey
 from nbkit.settings import INHERITED, KEPT, Settings
 from nbkit.store import checkpoints, inputs, integrity, trust
 from nbkit.store.event_log import EventWriter
@@ -28,6 +29,9 @@ from nbkit.system.gpus import read_gpus
 from nbkit.system.inventories import contents, inventory, replacing
 from nbkit.training.arguments import total_steps
 from nbkit.training.examples import Examples
+from nbkit.training.packed.packing import count_positions
+
+_SURVEYED, _TOGETHER = 64, 4  # examples, and about those in a micro-batch of short ones
 
 
 def prepare(folder: RunFolder, events: EventWriter, ranks: int) -> None:
@@ -79,11 +83,19 @@ def tokenize(config: Config, files: ModelFiles, model_config: Any, into: Path) -
 
 def planner_for(config: Config, files: ModelFiles, model_config: Any, data: Path) -> Planner:
     """If the data uses a token that the model lacks, it grows to the tokenizer's size, as PEFT's loaders expect."""
-    steps = total_steps(config, len(Examples(load_split(data, "train"), config)))
+    examples = Examples(load_split(data, "train"), config)
+    steps, survey = total_steps(config, len(examples)), _survey(examples, data)
     if largest_id(data) < model_config.get_text_config().vocab_size:
-        return Planner(config, files, model_config, steps=steps)
+        return Planner(config, files, model_config, steps=steps, survey=survey)
     tokenizer = AutoTokenizer.from_pretrained(data / "tokenizer", trust_remote_code=config.trust_remote_code)
-    return Planner(config, files, model_config, len(tokenizer), steps)
+    return Planner(config, files, model_config, len(tokenizer), steps, survey)
+
+
+def _survey(examples: Examples, data: Path) -> Survey:
+    trained, held_out = (len(load_split(data, name) or ()) for name in ("train", "eval"))
+    some = examples.draw(range(0, len(examples), len(examples) // _SURVEYED + 1)).examples
+    distinct = sum(count_positions(some[start : start + _TOGETHER]) for start in range(0, len(some), _TOGETHER))
+    return Survey(held_out / (trained + held_out), distinct / sum(example.size for example in some))
 
 
 def _this_machine(folder: RunFolder, ranks: int) -> Machine:

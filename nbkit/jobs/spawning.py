@@ -13,6 +13,7 @@ from nbkit.store.folder import RunFolder
 from nbkit.system import full_disk
 from nbkit.system.files import cache_dir, read_json, write_json
 from nbkit.system.gpus import Gpu, read_gpus
+from nbkit.system.host import count_cores
 from nbkit.system.interpreters import library_path, module_command
 from nbkit.system.secrets import hub_token
 
@@ -73,10 +74,6 @@ def spawn(
         process.kill()
         raise
     return job
-
-
-def count_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def worker_environment(gpus: Sequence[Gpu] = (), ranks: int = 1, cores: int | None = None) -> dict[str, str]:

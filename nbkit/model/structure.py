@@ -1,5 +1,8 @@
 """Finding a model's parts by how they are built, since every family names them differently."""
 
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -28,6 +31,19 @@ def mixers(model: Any) -> list[nn.Module]:
     """What mixes positions in a hybrid, beside attention. Recurrent layers, too, begin with a convolution."""
     modules = text_decoder(model).modules()
     return [module for module in modules if any(isinstance(child, nn.Conv1d) for child in module.children())]
+
+
+@contextmanager
+def forward_through(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Inside the block, calls of this one module go to `wrapper`, with its own `forward` as the first argument."""
+    earlier = vars(module).get("forward")
+    module.forward = functools.partial(wrapper, module.forward)
+    try:
+        yield
+    finally:
+        del module.forward
+        if earlier:
+            module.forward = earlier
 
 
 def name_of(model: nn.Module, part: nn.Module) -> str:

@@ -25,8 +25,14 @@ def widen(model: Any) -> ExitStack:
             module.float()
         elif is_linear(module) and ".lora_" not in name:
             module.forward = functools.partial(_product, module.forward, module.bias is None)
+            module.widened = True
             undo.callback(delattr, module, "forward")
+            undo.callback(delattr, module, "widened")
     return undo
+
+
+def is_widened(linear: nn.Module) -> bool:
+    return hasattr(linear, "widened")
 
 
 def _product(forward: Callable[[Tensor], Tensor], scalable: bool, inputs: Tensor) -> Tensor:

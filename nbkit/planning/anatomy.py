@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nbkit.settings import Mode
+
 
 class Load(NamedTuple):
     """The sizes of a micro-batch. Every tensor of a pass is proportional to one of them."""
@@ -19,6 +21,15 @@ class Load(NamedTuple):
     scanned: float = 0  # the slots again, with each sequence padded to a recurrent layer's whole chunks
 
 
+class Effort(NamedTuple):
+    """The kinds of work that a pass takes its time for."""
+
+    matrix: float  # FLOPs
+    attention: float  # FLOPs in its fused kernel
+    moved: float  # bytes read and written
+    calls: float
+
+
 @dataclass(frozen=True)
 class Trace:
     """The live tensors of one forward and backward pass through a model's first layers, for any `Load`.
@@ -30,6 +41,7 @@ class Trace:
     working: list[np.ndarray]  # for each layer, a row for each moment in it: what is alive besides earlier layers' kept
     head: np.ndarray  # the same for the moments after the last layer
     embedding: np.ndarray  # and for those before the first
+    effort: np.ndarray  # by layer, and last for all the rest; forward and backward: a row for each kind of `Effort`
 
 
 @dataclass(frozen=True)
@@ -53,7 +65,8 @@ class Anatomy:
     trainable: int
     vocabulary: int
     width: int
-    head_rows: int  # the tokens whose logits the packed engine makes at a time
+    head_rows: dict[bool, int]  # the tokens whose logits the packed engine makes at a time, by whether on a GPU
+    idle_embedding: int  # its values, if it could live on the host
     stand_ins: list[int]  # for each decoder layer, the traced one that is built like it
     stored: str | None  # "4bit" or "8bit" for a checkpoint that is quantised already
     double_quantised: bool
@@ -62,8 +75,8 @@ class Anatomy:
     adapts_head: bool
     scan_chunk: int
     may_overflow: bool  # in fp16
-    # By pass ("packed", "plain" or "trl"), precision (or "wide"), whether layers are recomputed and whether on a GPU.
-    trace: Callable[[str, str, bool, bool], Trace]  # "packed" may raise NotPackable
+    # By pass ("packed", "plain" or "trl"), precision (or "wide"), what the layers keep and whether on a GPU.
+    trace: Callable[[str, str, Mode, bool], Trace]  # "packed" may raise NotPackable
     warnings: list[str]
 
     @property

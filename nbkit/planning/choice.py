@@ -9,12 +9,13 @@ from nbkit.config import method_of
 from nbkit.errors import ConfigError, NotPackable, field_error
 from nbkit.planning.footprint import Case
 from nbkit.planning.limits import check_shardable, check_trl, why_not_packed
-from nbkit.settings import Settings
+from nbkit.settings import Keeping, Settings
 
 CPU_BUDGET = 2048  # larger micro-batches are no faster on a CPU
 GPU_BUDGET = 8192  # nor on a GPU beyond about this
-_BUSY_BUDGET = 1024  # below this a GPU waits for kernel launches, which costs more than recomputing does
+BUSY_BUDGET = 1024  # below this a GPU waits for kernel launches, which costs more than recomputing does
 _BUDGET_STEP = 64
+_TIER_RATIO = 1.1  # between the sizes of micro-batch that get a way of their own
 
 
 def choose(case: Case) -> Settings:
@@ -23,16 +24,25 @@ def choose(case: Case) -> Settings:
     for ladder in ladders:
         hopeless = case.footprint(ladder[-1]).peak > case.machine.capacity
         if not hopeless and (found := next(filter(case.fits, ladder), None)):
-            return _with_largest_budget(case, found)
+            return _with_tiers(case, _with_largest_budget(case, found))
     return min((ladder[-1] for ladder in ladders), key=lambda settings: case.footprint(settings).peak)
+
+
+def least_peak(case: Case, settings: Settings) -> int:
+    """With the same weights, and as little for the activations as the config and the host's memory allow."""
+    needs = (case.footprint(leaner) for leaner in reversed(_ladder(case, settings)))
+    peaks = (need.peak for need in needs if need.host <= (case.machine.ram or need.host))
+    own = case.footprint(settings).peak
+    return min(next(peaks, own), own)
 
 
 def why_plain(case: Case) -> str | None:
     """Why the model cannot take a shared row. Once the weights are loaded, a probe may find more."""
     if case.inherited.get("rows") == "plain":
         return "the probe found that this model cannot share a row"
+    mode: Any = "whole" if case.config.recompute in ("auto", 0) else "recomputed"
     try:
-        case.model.trace("packed", _precision(case), case.config.recompute not in ("auto", 0), not case.machine.is_cpu)
+        case.model.trace("packed", _precision(case), mode, not case.machine.is_cpu)
     except NotPackable as unpackable:
         return str(unpackable)
     return None
@@ -118,31 +128,89 @@ def _quantizations(case: Case) -> list[Any]:
     return ["none", "4bit"] if config.lora_r and not case.machine.is_cpu else ["none"]
 
 
-def _ladder(case: Case, base: Settings) -> list[Settings]:
-    """The ways to hold the activations, fastest first, each with the least budget that is worth having."""
-    config, layers = case.config, base.layers
-    busy = CPU_BUDGET if case.machine.is_cpu else min(_BUSY_BUDGET, _most_budget(case))
-    budgets = [busy, _BUDGET_STEP] if config.token_budget == "auto" else [config.token_budget]
-    if config.recompute == "auto":
-        counts = list(range(layers + 1))
+def _keepings(case: Case, base: Settings) -> list[Keeping]:
+    """The ways to hold a micro-batch's activations, fastest first."""
+    asked, layers, packed = case.config.recompute, base.layers, base.engine == "packed"
+    own = packed and not base.stock
+    if asked != "auto":
+        count = layers if isinstance(asked, str) else min(asked, layers)
+        ways = [Keeping(count, offloaded=count * (asked == "offload"))]
+    elif own and case.config.lora_r:  # the inputs of a weight that is trained have to be kept or made again
+        ways = [Keeping(lean=count) for count in range(layers)]
+        ways += [Keeping(count, layers - count) for count in range(layers + 1)]
     else:
-        counts = [layers if isinstance(config.recompute, str) else min(config.recompute, layers)]
-    base = replace(base, offload=config.recompute == "offload")
-    ladder = [replace(base, token_budget=budgets[0], recompute=count) for count in counts]
-    ladder.append(replace(ladder[-1], token_budget=budgets[-1]))
-    if config.recompute == "auto" and base.engine == "packed" and not case.machine.is_cpu:
-        ladder.append(replace(ladder[-1], offload=True))
-    return ladder
+        ways = [Keeping(count) for count in range(layers + 1)]
+    if case.machine.is_cpu or ways[-1].recompute < layers:
+        return ways
+    ways += [ways[-1]._replace(tiled=True)] * own
+    return ways + [ways[-1]._replace(offloaded=count + 1) for count in range(layers * (packed and asked == "auto"))]
+
+
+def _ladder(case: Case, base: Settings) -> list[Settings]:
+    """Each of those for the costliest micro-batch, with the least budget that is worth having."""
+    asked = case.config.token_budget
+    budgets = [_busy_budget(case), _BUDGET_STEP] if asked == "auto" else [asked]
+    base = replace(base, token_budget=budgets[0], tiers=(), host_embedding=False)
+    ways = _keepings(case, base)
+    whole = [way for way in ways if not (way.tiled or way.offloaded)] or ways[:1]
+    ladder = [base.with_keeping(ways[0])]
+    # A look-up on the host costs less than redoing anything.
+    base = replace(base, host_embedding=_can_host_embedding(case, base))
+    ladder += [base.with_keeping(way) for way in whole]
+    return ladder + [replace(base, token_budget=budgets[-1]).with_keeping(way) for way in ways[len(whole) - 1 :]]
+
+
+def _can_host_embedding(case: Case, base: Settings) -> bool:
+    if case.machine.is_cpu or (base.engine, base.strategy) != ("packed", "ddp") or base.stock:
+        return False
+    hosted = replace(base, host_embedding=True).with_keeping(Keeping(base.layers))
+    return bool(case.model.idle_embedding) and (
+        case.machine.ram is None or case.footprint(hosted).host <= case.machine.ram
+    )
 
 
 def _with_largest_budget(case: Case, settings: Settings) -> Settings:
+    """A budget is raised only as far as costs no recomputation, whatever a longer pair alone may need."""
     if case.config.token_budget != "auto":
         return settings
+    busy = replace(settings, token_budget=_busy_budget(case))
+    ways = (
+        [way for way in _keepings(case, settings) if not (way.tiled or way.offloaded)] if _is_tiered(case, busy) else []
+    )
+    fitting = (way for way in ways if case.fits(busy.with_keeping(way), busy.token_budget))
+    usual = next(fitting, ways[-1] if ways else settings.keeping)
 
     def at(steps: int) -> Settings:
         return replace(settings, token_budget=max(steps * _BUDGET_STEP, settings.token_budget))
 
-    return at(largest(0, _most_budget(case) // _BUDGET_STEP, lambda steps: case.fits(at(steps))) or 0)
+    def fits(steps: int) -> bool:
+        return case.fits(at(steps)) and case.fits(at(steps).with_keeping(usual), at(steps).token_budget)
+
+    return at(largest(0, _most_budget(case) // _BUDGET_STEP, fits) or 0)
+
+
+def _with_tiers(case: Case, settings: Settings) -> Settings:
+    """Give each size of micro-batch the fastest way that fits it."""
+    if not _is_tiered(case, settings):
+        return settings
+    ways, tiers = _keepings(case, settings), {}
+    del ways[ways.index(settings.keeping) :]
+    top = max(2 * case.data.longest if settings.rows == "plain" else int(case.data.tokens.max()), settings.token_budget)
+    rising = (round(_BUDGET_STEP * _TIER_RATIO**power) for power in itertools.count())
+    for size in sorted({settings.token_budget, *itertools.takewhile(lambda size: size < top, rising)}):
+        while ways and not case.fits(settings.with_keeping(ways[0]), size):
+            del ways[0]
+        if ways and case.data.up_to(size, settings.rows == "plain"):
+            tiers[ways[0]] = size
+    return replace(settings, tiers=tuple((size, way) for way, size in tiers.items()))
+
+
+def _is_tiered(case: Case, settings: Settings) -> bool:
+    return case.config.recompute == "auto" and settings.engine == "packed" and any(settings.keeping)
+
+
+def _busy_budget(case: Case) -> int:
+    return min(BUSY_BUDGET, _most_budget(case))
 
 
 def _most_budget(case: Case) -> int:

@@ -23,7 +23,7 @@ _LEAST_HELD = 64 * MIB
 def find_fixes(case: Case, examine: Callable[[Config], Anatomy], kept: list[str]) -> list[Fix]:
     """`kept` names the settings that have to stay. If the weights' form is among them, the run has begun."""
     begun = "quantization" in kept
-    fixes = [] if begun else [*_without_trl(case), *_shorter(case)]
+    fixes = [] if begun else [*_without_trl(case), *shorter(case, _fits)]
     fixes += _looser(case, [name for name in reversed(PLANNED) if name not in (*kept, "num_processes")])
     if not begun:
         fixes += _fewer_trained(case, examine)
@@ -38,7 +38,7 @@ def _fits(case: Case, **changes: Any) -> bool:
         return False
 
 
-def _set(changes: dict[str, Any]) -> str:
+def as_setting(changes: dict[str, Any]) -> str:
     return "Set " + " and ".join(f"`{name}={value!r}`".replace("'", '"') for name, value in changes.items())
 
 
@@ -49,15 +49,15 @@ def _without_trl(case: Case) -> Iterator[Fix]:
         yield Fix(changes, f"Remove {', '.join(others)} from `trainer_args`, so that the packed engine can run it.")
 
 
-def _shorter(case: Case) -> Iterator[Fix]:
+def shorter(case: Case, works: Callable[[Case], bool]) -> Iterator[Fix]:
     def fits(steps: int) -> bool:
-        return _fits(replace(case, data=case.data.cut_to(steps * _LENGTH_STEP)))
+        return works(replace(case, data=case.data.cut_to(steps * _LENGTH_STEP)))
 
     if steps := largest(1, (case.data.longest - 1) // _LENGTH_STEP, fits):
         changes, lengths = {"max_length": steps * _LENGTH_STEP}, case.data.sequences
         verb = "cuts" if case.config.overlong == "cut" else "drops"
         over = int((lengths > changes["max_length"]).sum())
-        yield Fix(changes, f"{_set(changes)}, which {verb} {over:,} of {len(lengths):,} pairs.")
+        yield Fix(changes, f"{as_setting(changes)}, which {verb} {over:,} of {len(lengths):,} pairs.")
 
 
 def _looser(case: Case, names: list[str]) -> list[Fix]:
@@ -72,7 +72,7 @@ def _looser(case: Case, names: list[str]) -> list[Fix]:
             rest = {other: value for other, value in every.items() if other != name}
             every = rest if _fits(case, **rest) else every
         found = [every]
-    return [Fix(changes, f"{_set(changes)}.") for changes in found]
+    return [Fix(changes, f"{as_setting(changes)}.") for changes in found]
 
 
 def _fewer_trained(case: Case, examine: Callable[[Config], Anatomy]) -> Iterator[Fix]:
@@ -82,7 +82,7 @@ def _fewer_trained(case: Case, examine: Callable[[Config], Anatomy]) -> Iterator
     changes = {"lora_r": 16 if config.lora_r == 0 or config.lora_r > 32 else 8}
     if _fits(replace(case, model=examine(config.replace(**changes))), **changes):
         what = "a smaller adapter" if config.lora_r else "an adapter in place of every weight"
-        yield Fix(changes, f"{_set(changes)}, to train {what}.")
+        yield Fix(changes, f"{as_setting(changes)}, to train {what}.")
 
 
 def _more_room(case: Case) -> Iterator[Fix]:
@@ -93,7 +93,7 @@ def _more_room(case: Case) -> Iterator[Fix]:
         yield Fix({}, f"Free the {format_size(machine.held)} that other processes hold on the GPU: restart the kernel.")
     if machine.ranks < machine.cards and _fits(replace(case, machine=replace(machine, ranks=machine.cards))):
         changes = {"num_processes": machine.cards}
-        yield Fix(changes, f"{_set(changes)}.")
+        yield Fix(changes, f"{as_setting(changes)}.")
     if case.disk_shortages() and _fits(replace(case, machine=replace(machine, disk=None, cache_disk=None))):
         yield Fix({}, "Free some disk, or put `output_dir` and HF_HOME on a larger one.")
         return

@@ -1,5 +1,6 @@
 """The memory that one set of settings takes: on a device, in the host's RAM and on disk."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,10 +10,10 @@ import numpy as np
 from nbkit.config import Config, method_of
 from nbkit.formatting import GIB
 from nbkit.model.locating import ModelFiles
-from nbkit.planning.anatomy import Anatomy, Load, Weights
+from nbkit.planning.anatomy import Anatomy, Load, Trace, Weights
 from nbkit.planning.machines import CPU_RANK_BYTES, Machine
 from nbkit.planning.workload import Workload
-from nbkit.settings import Settings
+from nbkit.settings import PIECE_BYTES, Keeping, Mode, Settings
 
 _VALUE_BYTES = {"fp16": 2, "bf16": 2, "fp32": 4}
 _GPU_RANK_BYTES = 2 * GIB  # of host memory: Python, the libraries, and CUDA's own
@@ -47,19 +48,17 @@ class Case:
     download: int  # bytes
     inherited: Mapping[str, Any] = field(default_factory=dict)  # settings that an earlier attempt has settled
 
-    def fits(self, settings: Settings) -> bool:
-        needed, machine = self.footprint(settings), self.machine
+    def fits(self, settings: Settings, up_to: int | None = None) -> bool:
+        needed, machine = self.footprint(settings, up_to), self.machine
         return needed.peak <= machine.capacity and (machine.ram is None or needed.host <= machine.ram)
 
-    def footprint(self, settings: Settings) -> Footprint:
-        config, ranks = self.config, settings.num_processes
-        if settings.engine == "trl":
-            loads = [self.data.padded(config, ranks, settings.token_budget)]
-        elif settings.rows == "plain":
-            loads = [self.data.plain(config, self.model, ranks, settings.token_budget)]
-        else:
-            loads = self.data.packed(config, self.model, ranks, settings.token_budget)
-        passes = [self._pass(settings, load) for load in loads]
+    def footprint(self, settings: Settings, up_to: int | None = None) -> Footprint:
+        """`up_to` leaves the micro-batches of more tokens out."""
+        passes = [
+            self._pass(settings, keeping, load)
+            for most, keeping in [*settings.tiers, (up_to, settings.keeping)]
+            for load in self._loads(settings, most)
+        ] or [({}, 0)]
         working = max((parts for parts, _ in passes), key=lambda parts: sum(parts.values()))
         resident = self._resident(settings)
         moments = [resident | working, self._probing(settings, resident), self._loading(settings, resident)]
@@ -72,6 +71,32 @@ class Case:
         """A model that may overflow is planned as if it did, so that it still fits when the probe finds out."""
         wide = settings.wide or (self.model.may_overflow and settings.precision == "fp16")
         return "wide" if wide else settings.precision
+
+    def kind(self, settings: Settings) -> str:
+        return "plain" if (settings.engine, settings.rows) == ("packed", "plain") else settings.engine
+
+    def trace(self, settings: Settings, mode: Mode) -> Trace:
+        return self.model.trace(self.kind(settings), self.arithmetic(settings), mode, not self.machine.is_cpu)
+
+    @property
+    def head_rows(self) -> int:
+        return self.model.head_rows[not self.machine.is_cpu]
+
+    def input_bytes(self, settings: Settings, load: Load) -> float:
+        """Of one layer."""
+        narrow = self.arithmetic(settings) != "wide" and (self.config.lora_r or settings.strategy == "fsdp")
+        return load.tokens * self.model.width * (_VALUE_BYTES[settings.precision] if narrow else 4)
+
+    def unpacked_bytes(self, settings: Settings) -> float:
+        """What a pass in one direction moves to make quantised weights usable."""
+        whole = self.model.whole
+        values = whole.linear * (settings.quantization != "none") + whole.experts * settings.small_experts
+        return values * (0.5 + self._weight_bytes(settings))
+
+    def gathered_bytes(self, settings: Settings) -> float:
+        """What a pass in one direction gets from the other ranks."""
+        whole = self._frozen_bytes(self.model.whole, settings)
+        return 0 if settings.strategy == "ddp" else whole * (1 - 1 / settings.num_processes)
 
     def disk_bytes(self) -> int:
         """A checkpoint is written while the one before it is still there."""
@@ -114,7 +139,15 @@ class Case:
         }
         sizes = {name: size / shards for name, size in sizes.items()}
         sizes["weights"] += self._scale_bytes(model.whole, settings)  # each rank keeps them whole
+        sizes["weights"] -= self._hosted_bytes(settings)
         return sizes
+
+    def _hosted_bytes(self, settings: Settings) -> int:
+        return (
+            self.model.idle_embedding
+            * self._weight_bytes(settings)
+            * (settings.host_embedding and settings.strategy == "ddp")
+        )
 
     def _probing(self, settings: Settings, resident: dict[str, float]) -> dict[str, float]:
         """Before training, the check of a sharded model's packing gathers the head and the embedding together."""
@@ -125,10 +158,14 @@ class Case:
         return {"weights": resident["weights"], "adapters": resident["adapters"], "buffers": gathered}
 
     def _loading(self, settings: Settings, resident: dict[str, float]) -> dict[str, float]:
-        """transformers joins a layer's experts on the device, in 16 bits, before they are packed."""
-        if settings.strategy != "ddp" or not settings.small_experts:
+        """The embedding starts on the device, and a layer's experts are joined there before they are packed."""
+        if settings.strategy != "ddp":
             return {}
-        return {"weights": resident["weights"], "buffers": 2 * self.model.largest_stack * self._weight_bytes(settings)}
+        joined = 2 * self.model.largest_stack * self._weight_bytes(settings) * settings.small_experts
+        weights = resident["weights"] + self._hosted_bytes(settings)
+        checking = {"adapters": resident["adapters"], "gradients": resident["gradients"]}
+        checking["buffers"] = self._buffers(settings)[0]
+        return {"weights": weights} | ({"buffers": joined} if joined > sum(checking.values()) else checking)
 
     def _frozen_bytes(self, weights: Weights, settings: Settings) -> float:
         value = self._weight_bytes(settings)
@@ -147,29 +184,37 @@ class Case:
     def _weight_bytes(self, settings: Settings) -> int:
         return _VALUE_BYTES[settings.precision] if self.config.lora_r else 4
 
-    def _pass(self, settings: Settings, load: Load) -> tuple[dict[str, float], float]:
+    def _loads(self, settings: Settings, most: int | None) -> list[Load]:
+        config, ranks, kind = self.config, settings.num_processes, self.kind(settings)
+        if kind == "trl":
+            return [self.data.padded(config, ranks, settings.token_budget)]
+        data = self.data.up_to(most, kind == "plain") if most else self.data
+        budget = min(settings.token_budget, most or settings.token_budget)
+        if data is None:
+            return []
+        loads = (
+            [data.plain(config, ranks, budget)] if kind == "plain" else data.packed(config, self.model, ranks, budget)
+        )
+        return [load._replace(logit_rows=min(load.scored, self.head_rows)) for load in loads]
+
+    def _pass(self, settings: Settings, keeping: Keeping, load: Load) -> tuple[dict[str, float], float]:
         """What a micro-batch adds to a device at its fullest moment, and the bytes that it offloads."""
         model, sizes = self.model, np.array(load)
-        modes = {index < settings.recompute for index in range(model.layers)}
-        on_gpu = not self.machine.is_cpu
-        kind = "plain" if (settings.engine, settings.rows) == ("packed", "plain") else settings.engine
-        traces = {mode: model.trace(kind, self.arithmetic(settings), mode, on_gpu) for mode in modes}
+        modes = keeping.modes(model.layers)
+        traces = {mode: self.trace(settings, mode) for mode in set(modes)}
         # FSDP gathers trained weights in the compute dtype, so autocast has no copy of them to keep.
         kept_sizes = np.array(load._replace(once=0)) if settings.strategy == "fsdp" else sizes
         kept = {mode: (trace.kept @ kept_sizes).tolist() for mode, trace in traces.items()}
         working = {mode: [(rows @ sizes).max() for rows in trace.working] for mode, trace in traces.items()}
 
-        held = offloaded = in_layers = 0.0
-        for index, stand_in in enumerate(model.stand_ins):
-            recomputed = index < settings.recompute
-            in_layers = max(in_layers, held + working[recomputed][stand_in])
-            if settings.offload and on_gpu:
-                # Pinned memory is handed out in powers of two.
-                offloaded += 2 ** (round(kept[recomputed][stand_in]) - 1).bit_length()
-            else:
-                held += kept[recomputed][stand_in]
+        away, each = 0 if self.machine.is_cpu else keeping.offloaded, self.input_bytes(settings, load)
+        held = in_layers = 0.0
+        for index, (mode, stand_in) in enumerate(zip(modes, model.stand_ins, strict=True)):
+            in_layers = max(in_layers, held + working[mode][stand_in])
+            held += kept[mode][stand_in] - each * (index < away)
+        offloaded = away * math.ceil(each / PIECE_BYTES) * PIECE_BYTES
 
-        last = traces[model.layers <= settings.recompute]
+        last = traces[modes[-1]]
         fullest = last.head[(last.head @ sizes).argmax()] * sizes
         head = fullest[0] + fullest[_LOGITS]
         trl_head = self._trl_head(settings, load) if settings.engine == "trl" else 0
@@ -207,5 +252,5 @@ class Case:
             return machine.local_ranks * (CPU_RANK_BYTES + peak)
         # Loading reads a tensor at a time, resuming a rank's share of a checkpoint, and saving gathers the result.
         shards = 1 if settings.strategy == "ddp" else settings.num_processes
-        each = max(offloaded, 4 * self.model.head, self.disk_bytes() / 2 / shards)
+        each = max(offloaded, 4 * self.model.head, self.disk_bytes() / 2 / shards) + self._hosted_bytes(settings)
         return machine.local_ranks * (_GPU_RANK_BYTES + each) + 4 * self.model.trainable * (shards > 1)

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,12 +13,12 @@ from huggingface_hub import constants as hub
 from nbkit.errors import ConfigError, field_error
 from nbkit.formatting import GIB, MIB, counted
 from nbkit.system.gpus import Gpu
-from nbkit.system.host import Host, read_host
-from nbkit.system.platforms import current_platform
+from nbkit.system.host import Host, count_cores, read_host
+from nbkit.system.platforms import SESSION_SECONDS, current_platform, session_end
 
 Hardware = str | tuple[int, float] | None
 
-CPU = "CPU"
+CPU, T4 = "CPU", "Tesla T4"
 CPU_RANK_BYTES = 640 * MIB  # Python and the libraries, before any tensor
 
 _RUNTIME_BYTES = 512 * MIB  # of a card, outside torch's tensors: the CUDA context, cuBLAS and NCCL
@@ -45,6 +46,8 @@ class Machine:
     cache_shares_disk: bool = False
     guessed: bool = False  # whether the device's memory could not be read, and a T4's stands in for it
     is_this_one: bool = False  # another machine has nothing of what was downloaded here
+    cores: float = 1  # for each CPU rank
+    session: float | None = None  # the seconds until its platform ends a notebook
 
     @property
     def is_cpu(self) -> bool:
@@ -63,10 +66,11 @@ def usable(free: float) -> int:
 # The hosts' figures are those that the platforms' users report, less 1 GiB for the kernel.
 NAMED = {
     "kaggle-t4x2": Machine(
-        "Tesla T4", 2, usable(_T4_FREE), cards=2, ram=28 * GIB, disk=int(19.5 * GIB), cache_disk=_KAGGLE_SCRATCH
+        T4, 2, usable(_T4_FREE), cards=2, ram=28 * GIB, disk=int(19.5 * GIB), cache_disk=_KAGGLE_SCRATCH,
+        session=SESSION_SECONDS,
     ),
-    "colab-t4": Machine("Tesla T4", 1, usable(_T4_FREE), cards=1, ram=11 * GIB),
-}
+    "colab-t4": Machine(T4, 1, usable(_T4_FREE), cards=1, ram=11 * GIB, session=SESSION_SECONDS),
+}  # fmt: skip
 
 
 def described(hardware: Hardware, num_processes: int | str = "auto") -> Machine:
@@ -96,7 +100,7 @@ def present(gpus: Sequence[Gpu], ranks: int, folder: Path, host: Host | None = N
     ram = None if host.ram_total is None else host.ram_total - (host.ram_used or 0)
     machine = Machine(
         CPU, ranks, 0, ram=ram, disk=cache_disk if shared else host.disk_free, cache_disk=cache_disk,
-        cache_shares_disk=shared, is_this_one=True,
+        cache_shares_disk=shared, is_this_one=True, cores=count_cores() / ranks, session=_session_left(),
     )  # fmt: skip
     if not gpus:
         each = (_T4_FREE if ram is None else ram) // ranks
@@ -116,6 +120,12 @@ def present(gpus: Sequence[Gpu], ranks: int, folder: Path, host: Host | None = N
         held=max(usable(total * (1 - _DRIVER_SHARE)) - capacity, 0),
         guessed=not all(gpu.total for gpu in gpus[:ranks]),
     )
+
+
+def _session_left() -> float | None:
+    if end := session_end():
+        return max(end - time.time(), 1)
+    return SESSION_SECONDS if current_platform() == "colab" else None
 
 
 def _room_for_downloads() -> int | None:

@@ -1,4 +1,4 @@
-"""The memory plan, as plain values and as text. Importing this loads no heavy library."""
+"""The plan of a run's memory and time, as plain values and as text. Importing this loads no heavy library."""
 
 import os
 from dataclasses import asdict, dataclass, field
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nbkit.errors import ConfigError
-from nbkit.formatting import counted, format_size
+from nbkit.formatting import counted, format_duration, format_size
 from nbkit.settings import Settings
 from nbkit.system.files import read_record, write_json
 
@@ -22,7 +22,7 @@ _BAR_WIDTH = 60
 
 
 class Fix(NamedTuple):
-    """A change with which the run was planned again, and fitted."""
+    """A change with which the run was planned again, and fitted its memory or its time."""
 
     changes: dict[str, Any]  # for `Config.replace`; empty if it is the machine that has to change
     text: str
@@ -46,6 +46,13 @@ class Plan:
     fixes: list[Fix] = field(default_factory=list)  # any one of them is enough
     warnings: list[str] = field(default_factory=list)
     basis: dict[str, Any] = field(default_factory=dict)  # what it was made for, to compare with on resuming
+    least_bytes: int = 0  # the peak with the leanest settings that the config allows, on the same weights
+    seconds: float | None = None  # of training and evaluation, without loading; None if the device's rate is not known
+    seconds_range: tuple[float, float] | None = None
+    tokens: int = 0  # trained on in that time
+    rate_source: str = ""
+    session_seconds: float | None = None  # `time_budget` or the platform's limit, whichever is less
+    shortcuts: list[Fix] = field(default_factory=list)  # if it may take longer than that
 
     @property
     def fits(self) -> bool:
@@ -64,12 +71,36 @@ class Plan:
         """The most that tensors take on one device."""
         return sum(self.parts.values())
 
+    @property
+    def fits_session(self) -> bool | None:
+        """Whether even the slow end of the range is within the limit. None if either is not known."""
+        return self.seconds_range[1] <= self.session_seconds if self.seconds_range and self.session_seconds else None
+
     def summary(self) -> str:
         """One line."""
         ranks = self.settings.num_processes
         where = counted(ranks, "CPU rank") if self.device_name == "CPU" else f"{ranks} x {self.device_name}"
         use = f"{format_size(self.peak_bytes)} of {format_size(self.capacity_bytes)}{' each' * (ranks > 1)}"
-        return f"{'Fits' if self.fits else 'Does not fit'} on {where}: {use}."
+        least = f" (needs at least {format_size(self.least_bytes)})" if self.has_headroom else ""
+        timing = f" {self.timing()}" if self.fits and self.seconds_range else ""
+        return f"{'Fits' if self.fits else 'Does not fit'} on {where}: {use}{least}.{timing}"
+
+    @property
+    def has_headroom(self) -> bool:
+        """Whether the peak is as high as it is only because that is faster."""
+        return self.fits and 0 < self.least_bytes < 0.95 * self.peak_bytes
+
+    def timing(self) -> str:
+        """The time as a range, and how that compares with the session."""
+        if not self.seconds_range:
+            return "The time is not estimated, since this device's rate is not known."
+        low, high = self.seconds_range
+        pace = f"{_rounded(self.tokens / high):,} to {_rounded(self.tokens / low):,} tokens a second"
+        verdict = ""
+        if self.session_seconds:
+            word = "within" if self.fits_session else "over" if low > self.session_seconds else "perhaps over"
+            verdict = f", {word} the limit of {_roughly(self.session_seconds)}"
+        return f"Takes {_roughly(low)} to {_roughly(high)} ({pace}){verdict}."
 
     def refusal(self) -> str:
         """What does not fit, and what would."""
@@ -81,7 +112,13 @@ class Plan:
         lines += [f"  {PARTS[name]} {name:<12}{format_size(size):>10}" for name, size in self.parts.items()]
         host = _share(self.host_bytes, self.host_capacity_bytes)
         download = f" Download: {format_size(self.download_bytes)}." if self.download_bytes else ""
-        lines += [f"Host RAM: {host}. Disk: {_share(self.disk_bytes, self.disk_capacity_bytes)}.{download}", ""]
+        lines += [f"Host RAM: {host}. Disk: {_share(self.disk_bytes, self.disk_capacity_bytes)}.{download}"]
+        if self.fits:
+            lines.append(
+                f"The time follows from {self.rate_source}, without loading." if self.seconds else self.timing()
+            )
+            lines += ["To finish in time:"] * bool(self.shortcuts) + [f"  - {fix.text}" for fix in self.shortcuts]
+        lines.append("")
         lines += [f"{name:<14}{reason}" for name, reason in self.reasons.items()]
         lines += [f"Warning: {warning}" for warning in self.warnings]
         return "\n".join(lines if self.fits else [*lines, "", self.refusal()])
@@ -108,6 +145,16 @@ class Plan:
             letters = letters.ljust(round(total / cell), PARTS[name])
         edge = round(self.capacity_bytes / cell)
         return f"[{letters[:edge].ljust(edge, '.')}]{letters[edge:]}"
+
+
+def _rounded(value: float) -> int:
+    """To two digits, which is more than an estimate is good for."""
+    return max(round(float(f"{value:.2g}")), 1)
+
+
+def _roughly(seconds: float) -> str:
+    unit = 600 if seconds >= 3600 else 60 if seconds >= 300 else 1
+    return format_duration(max(round(seconds / unit), 1) * unit).removesuffix(" 00s").removesuffix(" 00m")
 
 
 def _share(size: int, capacity: int | None) -> str:

@@ -10,14 +10,17 @@ from nbkit.config import Config, has_first_defaults, method_of
 from nbkit.formatting import format_size
 from nbkit.methods import scaled_rate
 from nbkit.model.locating import ModelFiles, weight_files
-from nbkit.planning.choice import choose
+from nbkit.planning.choice import choose, least_peak
+from nbkit.planning.duration import estimate
 from nbkit.planning.fixes import find_fixes
 from nbkit.planning.footprint import Case
 from nbkit.planning.machines import Machine
 from nbkit.planning.plan import PARTS, Plan
+from nbkit.planning.rates import rates_of
 from nbkit.planning.reasons import explain, values
+from nbkit.planning.shortcuts import find_shortcuts, time_limit
 from nbkit.planning.tracing.examine import examine
-from nbkit.planning.workload import Workload
+from nbkit.planning.workload import Survey, Workload
 from nbkit.settings import INHERITED, KEPT, Settings
 from nbkit.training.arguments import NEEDLESS
 
@@ -26,10 +29,17 @@ class Planner:
     """Examines the model once. `lengths` has three rows (prompt, chosen, rejected) and a column for each pair."""
 
     def __init__(
-        self, config: Config, files: ModelFiles, model_config: Any, vocabulary: int = 0, steps: int | None = None
+        self,
+        config: Config,
+        files: ModelFiles,
+        model_config: Any,
+        vocabulary: int = 0,
+        steps: int | None = None,
+        survey: Survey | None = None,
     ) -> None:
         """`vocabulary` is the size that the embeddings have to grow to, if they do. `steps` is the run's length."""
         self._config, self._files, self._model_config, self._steps = config, files, model_config, steps
+        self._survey = survey or Survey()
         self._model = examine(config, model_config, files.adapter, vocabulary)
 
     def case(self, lengths: np.ndarray, machine: Machine) -> Case:
@@ -37,7 +47,9 @@ class Planner:
         here = sum(path.stat().st_size for path in weight_files(files.model)) if machine.is_this_one else 0
         # A tenth is allowed for, since the checkpoint's size is an estimate.
         download = size - here if files.revision and here < 0.9 * size else 0
-        return Case(self._config, self._model, Workload.of(lengths, self._config), machine, files, download)
+        return Case(
+            self._config, self._model, Workload.of(lengths, self._config, self._survey), machine, files, download
+        )
 
     def plan(self, lengths: np.ndarray, machine: Machine, earlier: Settings | None = None, begun: bool = True) -> Plan:
         """With `earlier`, its engine and precision stay. If the run has `begun`, so does how the weights are held."""
@@ -91,7 +103,23 @@ class Planner:
             else [],
             warnings=[*case.model.warnings, *_warnings(case, settings)],
             basis=basis(config, machine),
+            least_bytes=least_peak(case, settings),
+            session_seconds=time_limit(case),
+            **({} if problems else _timing(case, settings, begun="quantization" in kept)),
         )
+
+
+def _timing(case: Case, settings: Settings, begun: bool) -> dict[str, Any]:
+    if not (rates := rates_of(case.machine, settings.precision)):
+        return {}
+    duration = estimate(case, settings, rates)
+    return {
+        "seconds": duration.seconds,
+        "seconds_range": tuple(share * duration.seconds for share in rates.spread),
+        "tokens": duration.tokens,
+        "rate_source": rates.source,
+        "shortcuts": find_shortcuts(case, settings, rates, duration, begun),
+    }
 
 
 def basis(config: Config, machine: Machine) -> dict[str, Any]:

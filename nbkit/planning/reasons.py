@@ -9,18 +9,25 @@ from nbkit.formatting import format_size
 from nbkit.planning.choice import CPU_BUDGET, GPU_BUDGET, why_plain
 from nbkit.planning.footprint import Case
 from nbkit.planning.limits import check_shardable, why_not_packed
-from nbkit.settings import Settings
+from nbkit.settings import Keeping, Settings
 
 
 def values(settings: Settings) -> dict[str, str]:
     """Each setting that a plan settles, as a reason begins with it."""
-    recompute = f"{settings.recompute or 'none'} of {settings.layers} layers"
+    keeping = settings.keeping
+    whose = f"{keeping.offloaded} of their" if settings.resident else "their"
+    recompute = [
+        f"{settings.recompute or 'none'} of {settings.layers} layers{' in tiles' * keeping.tiled}",
+        *[f"with {whose} inputs in host memory"] * settings.offload,
+        *[f"{keeping.lean} lean"] * bool(keeping.lean),
+        *["the embedding in host memory"] * settings.host_embedding,
+    ]
     return {
         "engine": settings.engine,
         "precision": settings.precision,
         "quantization": settings.quantization,
         "strategy": settings.strategy,
-        "recompute": recompute + ", with their inputs in host memory" * settings.offload,
+        "recompute": ", ".join(recompute),
         "token_budget": f"{settings.token_budget:,} tokens",
     }
 
@@ -83,11 +90,16 @@ def _strategy(case: Case, settings: Settings) -> str:
 
 
 def _recompute(case: Case, settings: Settings) -> str:
+    if not any(settings.keeping):
+        return "every activation fits"
+    plain = replace(settings, tiers=(), host_embedding=False).with_keeping(Keeping())
+    cause = f"keeping every activation {_need(case, plain)}"
     if settings.offload:
-        return f"keeping them on the GPU {_need(case, _leanest(case, settings), offload=False)}"
-    if settings.recompute:
-        return f"keeping every activation {_need(case, settings, recompute=0)}"
-    return "every activation fits"
+        cause = f"keeping them on the GPU {_need(case, _leanest(case, settings), offload=False)}"
+    spared = max((most for most, keeping in settings.tiers if not keeping.recompute), default=0)
+    if settings.recompute and spared:
+        return f"{cause}. That is for the longest pair; up to {spared:,} tokens, no layer is recomputed"
+    return f"{cause}. Smaller micro-batches redo less" if settings.tiers else cause
 
 
 def _token_budget(case: Case, settings: Settings) -> str:
@@ -99,7 +111,11 @@ def _token_budget(case: Case, settings: Settings) -> str:
         return "a rank's whole share of a step goes in one micro-batch"
     if settings.token_budget >= (CPU_BUDGET if case.machine.is_cpu else GPU_BUDGET):
         return f"more would be no faster{alone}"
-    return f"the most that fits{alone}" if case.fits(settings) else "each pair runs alone"
+    return (
+        f"the most that fits{' without redoing more' * bool(settings.tiers)}{alone}"
+        if case.fits(settings)
+        else "each pair runs alone"
+    )
 
 
 def _leanest(case: Case, settings: Settings) -> Settings:
@@ -107,7 +123,8 @@ def _leanest(case: Case, settings: Settings) -> Settings:
     if case.config.token_budget == "auto":
         settings = replace(settings, token_budget=1)
     if case.config.recompute == "auto":
-        settings = replace(settings, recompute=settings.layers, offload=settings.engine == "packed")
+        packed, layers = settings.engine == "packed", settings.layers
+        settings = replace(settings, tiers=()).with_keeping(Keeping(layers, 0, packed, layers * packed))
     return settings
 
 

@@ -2,6 +2,7 @@
 
 import math
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,22 +11,35 @@ from nbkit.planning.anatomy import Anatomy, Load
 
 _PADDED = 0.85  # the packed engine's attention pads a sequence that has this share of the other's length
 _QUERY_BLOCK = 256  # and takes this many queries at a time where it has to make the scores itself
+_MOST_RANKED = 4096  # pairs
+
+
+class Survey(NamedTuple):
+    """What the time depends on, and lengths alone do not show."""
+
+    held_out: float = 0.0  # the share of the pairs, which come last
+    distinct: float = 1.0  # the share of a micro-batch's tokens that are left once common openings count once
+
+
+_UNSURVEYED = Survey()
 
 
 class Workload:
-    def __init__(self, lengths: np.ndarray) -> None:
+    def __init__(self, lengths: np.ndarray, survey: Survey = _UNSURVEYED) -> None:
         """`lengths` has three rows (prompt, chosen, rejected) and a column for each pair."""
         self.lengths = lengths = lengths.astype(np.int64)
         self.sequences = lengths[0] + lengths[1:].max(axis=0)  # what `max_length` limits
         self.tokens = lengths.sum(axis=0)
+        self.survey = survey
+        self._parts: dict[tuple[int, bool], Workload | None] = {}
 
     @classmethod
-    def of(cls, lengths: np.ndarray, config: Config) -> "Workload":
+    def of(cls, lengths: np.ndarray, config: Config, survey: Survey = _UNSURVEYED) -> "Workload":
         """A method that takes labels trains on each answer of a pair alone."""
         if method_of(config).takes != "labels":
-            return cls(lengths)
-        sides, rows = np.nonzero(lengths[1:])
-        return cls(np.array([lengths[0, rows], lengths[1 + sides, rows], np.zeros_like(rows)]))
+            return cls(lengths, survey)
+        rows, sides = np.nonzero(lengths[1:].T)
+        return cls(np.array([lengths[0, rows], lengths[1 + sides, rows], np.zeros_like(rows)]), survey)
 
     @cached_property
     def longest(self) -> int:
@@ -34,7 +48,15 @@ class Workload:
     def cut_to(self, limit: int) -> "Workload":
         """At least as costly as the data would be with this `max_length`, however each pair is cut."""
         answers = np.minimum(self.lengths[1:], limit - 1)
-        return Workload(np.vstack([np.minimum(self.lengths[0], limit - answers.max(axis=0)), answers]))
+        return Workload(np.vstack([np.minimum(self.lengths[0], limit - answers.max(axis=0)), answers]), self.survey)
+
+    def up_to(self, most: int, padded: bool) -> "Workload | None":
+        """The pairs that can be in a micro-batch of `most` tokens, if there are any."""
+        if (most, padded) not in self._parts:
+            sizes = self.sequences * (1 + (self.lengths[2] > 0)) if padded else self.tokens
+            part = self.lengths[:, self._order[sizes[self._order] <= most]]
+            self._parts[most, padded] = Workload(part) if part.size else None
+        return self._parts[most, padded]
 
     def step_tokens(self, config: Config, ranks: int) -> int:
         """The most that one rank can get in a step."""
@@ -48,16 +70,21 @@ class Workload:
         count = int(np.searchsorted(np.cumsum(self._ascending[: min(fitting, share)]), budget, side="right"))
         if count > 1:
             loads.append(self._load(self._order[fitting - count : fitting], config, model, budget))
+            # For their size, pairs that are mostly prompt cost attention most, and those mostly answer the head.
+            for ranked in self._by_density:
+                densest = ranked[self.tokens[ranked] <= budget][:share]
+                enough = int(np.searchsorted(np.cumsum(self.tokens[densest]), budget)) + 1
+                loads += [self._load(densest[:enough], config, model, budget)] if len(densest) else []
         return loads
 
-    def plain(self, config: Config, model: Anatomy, ranks: int, budget: int) -> Load:
+    def plain(self, config: Config, ranks: int, budget: int) -> Load:
         """As many of the longest sequences as a micro-batch can have, and at least those of one example."""
         sides = 1 + int(self.lengths[2].any())
         alone = sides * self.longest
         tokens = max(alone, min(budget, alone * math.ceil(config.batch_size / ranks)))
         each = self.tokens if resolved(config).train_on_prompt else self.lengths[1:].sum(axis=0)
         scored = tokens * float((each / self.sequences).max()) / sides
-        return Load(1, tokens, tokens, scored, min(scored, model.head_rows), tokens * self.longest, tokens)
+        return Load(1, tokens, tokens, scored, scored, tokens * self.longest, tokens)
 
     def padded(self, config: Config, ranks: int, budget: int) -> Load:
         """The trl engine's longest batch: rows of prompt and answer, padded to one length."""
@@ -78,7 +105,7 @@ class Workload:
         slots = scale * int(self._slots[:, pairs].sum())
         scanned = scale * model.scan_chunk * int(np.ceil(self._slots[:, pairs] / model.scan_chunk).sum())
         queries = min(_QUERY_BLOCK, int(self.sequences[pairs].max()))
-        return Load(1, scale * tokens, slots, scored, min(scored, model.head_rows), slots * queries, scanned)
+        return Load(1, scale * tokens, slots, scored, scored, slots * queries, scanned)
 
     @cached_property
     def _slots(self) -> np.ndarray:
@@ -90,6 +117,11 @@ class Workload:
     @cached_property
     def _extremes(self) -> set[int]:
         return {int(sizes.argmax()) for sizes in (self.tokens, self._slots.sum(axis=0), self.lengths[1:].sum(axis=0))}
+
+    @cached_property
+    def _by_density(self) -> list[np.ndarray]:
+        shares = (sizes.sum(axis=0) / self.tokens for sizes in (self._slots, self.lengths[1:]))
+        return [np.argsort(-each)[:_MOST_RANKED] for each in shares]
 
     @cached_property
     def _order(self) -> np.ndarray:

@@ -14,7 +14,7 @@ from nbkit.errors import ConfigError, NbkitError, RunError
 from nbkit.jobs import starting
 from nbkit.jobs.job import Job
 from nbkit.jobs.opening import opened
-from nbkit.jobs.spawning import claim_devices, count_cores
+from nbkit.jobs.spawning import claim_devices
 from nbkit.store.curves import Series
 from nbkit.store.event_log import EventWriter
 from nbkit.store.events import End, Failure
@@ -24,7 +24,7 @@ from nbkit.sweeps.comparison import Entry, read_entry
 from nbkit.sweeps.grid import grid
 from nbkit.sweeps.placement import Need, Placement
 from nbkit.system.gpus import Gpu, read_gpus
-from nbkit.system.host import read_host
+from nbkit.system.host import count_cores, read_host
 
 _INTERVAL = 0.2
 OpenView = Callable[[list[str], Callable[[], list[Entry]]], Any]  # from the runs' labels and a reader of their state

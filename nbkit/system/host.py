@@ -1,5 +1,6 @@
 """Host memory and disk. In a container, the limit that counts is the container's, not the machine's."""
 
+import os
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -27,6 +28,10 @@ class Host:
 def read_host(folder: Path) -> Host:
     """The RAM that this process may use, and the disk that `folder` is on, or will be on once it exists."""
     return Host(*_ram(), *_disk(folder))
+
+
+def count_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _ram() -> tuple[int | None, int | None]:

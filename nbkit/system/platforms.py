@@ -10,7 +10,7 @@ from nbkit.system.files import on_drive
 
 Platform = Literal["kaggle", "colab", "local"]
 
-_KAGGLE_SESSION_SECONDS = 12 * 3600
+SESSION_SECONDS = 12 * 3600  # on Kaggle, and at most on Colab
 
 
 def current_platform() -> Platform:
@@ -29,7 +29,7 @@ def session_end() -> float | None:
     if current_platform() != "kaggle":
         return None
     process = psutil.Process()
-    return min(member.create_time() for member in (process, *process.parents())) + _KAGGLE_SESSION_SECONDS
+    return min(member.create_time() for member in (process, *process.parents())) + SESSION_SECONDS
 
 
 def why_temporary(folder: Path) -> str | None:

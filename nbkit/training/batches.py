@@ -46,6 +46,13 @@ def micro_batches(examples: Sequence[Tokens], settings: Settings) -> list[list[T
     return (_first_fit if settings.rows == "shared" else _of_like_length)(examples, settings.token_budget)
 
 
+def size_of(batch: Sequence[Tokens], settings: Settings) -> int:
+    """As the budget counts it."""
+    if settings.rows == "shared":
+        return sum(example.size for example in batch)
+    return sum(len(example.answers) for example in batch) * max(example.longest for example in batch)
+
+
 def _of_like_length(examples: Sequence[Tokens], token_budget: int) -> list[list[Tokens]]:
     """Plain rows are padded to the longest in their micro-batch, and the padding counts."""
     batches: list[list[Tokens]] = []

@@ -5,6 +5,7 @@ have to replace. Optimisers, schedules and trackers still come from TrainingArgu
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,9 @@ from nbkit.training.batches import step_indices
 from nbkit.training.examples import Examples
 from nbkit.training.optimizers import build_schedule, set_learning_rate
 from nbkit.training.packed.attention import packed_attention_in
+from nbkit.training.packed.twins import why_not_lean
 from nbkit.training.passes import Passes
+from nbkit.training.reporter import Restart
 from nbkit.training.result import save_result
 from nbkit.training.session import Session
 from nbkit.training.strategies.ddp import Replicas
@@ -55,6 +58,7 @@ class Loop:
 
     def run(self) -> None:
         session = self.session
+        self._confirm_savings()
         session.begin(self.steps)
         self.validation = Validation(session, self.steps, self._epoch_steps, self._save_result)
         if session.settings.probe:
@@ -116,6 +120,14 @@ class Loop:
         """Every training pair that the remaining steps use."""
         last = min(self.steps, self.step + 2 * self._epoch_steps)
         return sorted({index for step in range(self.step, last) for index in self._indices(step + 1)})
+
+    def _confirm_savings(self) -> None:
+        settings = self.session.settings
+        if settings.stock or not (settings.probe or any(settings.keeping) or settings.host_embedding):
+            return
+        if reason := next(filter(None, collectives.gather(why_not_lean(self.model, settings, self.weights))), None):
+            plain = replace(settings, stock=True, lean=0, tiled=False, tiers=(), host_embedding=False)
+            raise Restart(f"Starting again with torch's own recomputation, which takes more memory: {reason}.", plain)
 
     def _probe(self) -> None:
         """Try the most that a step can ask, so that a run that cannot fit fails in its first minute."""

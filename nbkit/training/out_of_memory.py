@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
@@ -57,7 +58,8 @@ def leaner_restart(session: Session) -> Iterator[None]:
         # The trl engine already takes one example at a time, except for SFT.
         splittable = settings.engine == "packed" or method_of(session.config).takes == "answers"
         most = min(settings.token_budget, longest * session.config.batch_size) if splittable else longest
-        leaner = settings.leaner(most, longest)
+        # Which micro-batch it was is not known here, so none keeps its faster way.
+        leaner = replace(settings, tiers=()) if settings.tiers else settings.leaner(most, longest)
         if leaner is None:
             raise PairTooLong(pair_too_long(session, int(sequence_lengths(session.folder.data).max()))) from error
         message = (

@@ -11,15 +11,14 @@ from torch import Tensor
 from nbkit.config import method_of
 from nbkit.data.example import Example, Tokens
 from nbkit.errors import PairTooLong
-from nbkit.model.recomputation import set_recomputation
 from nbkit.system.files import cache_dir
 from nbkit.training import collectives, out_of_memory
-from nbkit.training.batches import deal, micro_batches
+from nbkit.training.batches import deal, micro_batches, size_of
 from nbkit.training.examples import Drawn
 from nbkit.training.objective import Objective
 from nbkit.training.packed.balancing import balancing_weight
 from nbkit.training.packed.fused_lora import fused_lora_in
-from nbkit.training.packed.offloading import Offloader
+from nbkit.training.packed.keeping import keeping_in
 from nbkit.training.packed.packed_scorer import Scored, Wanted
 from nbkit.training.reference import ScoreCache, StartingWeights
 from nbkit.training.session import Session
@@ -36,9 +35,7 @@ class Passes:
         balancing = balancing_weight(text_config, method_of(session.config)) * self.settings.balance
         self.objective = Objective(session.config, balancing)
         self.device = collectives.device()
-        self._offloader = Offloader(text_config.hidden_size, self.device)
         self._current: Sequence[Tokens] = []
-        set_recomputation(model, self.settings.recompute)
         if self.objective.method.has_reference:
             kind = f"{self.settings.arithmetic}-{self.device.type}"
             self.cache = ScoreCache(cache_dir(f"reference/{session.files.identity}-{kind}"))
@@ -82,7 +79,8 @@ class Passes:
             missing = 0 if self.weights.optimizer.state else 2 * self.weights.local_size
             stand_in = torch.empty(missing, dtype=torch.uint8, device=self.device)
             self.model.train()
-            self.weights.backward(0 * self._score(batch).answers.sum())
+            with self._keeping(batch):
+                self.weights.backward(0 * self._score(batch).answers.sum())
             del stand_in
             return torch.zeros(0)
 
@@ -120,7 +118,8 @@ class Passes:
             sums = torch.zeros(size, dtype=torch.float64, device=self.device)
             with torch.set_grad_enabled(learn):
                 for batch in batches:
-                    sums += self._micro_batch(batch, terms, untrained)
+                    with self._keeping(batch):
+                        sums += self._micro_batch(batch, terms, untrained)
             return sums
 
         return self._on_all_ranks(examples, work, size)
@@ -142,9 +141,11 @@ class Passes:
     def _score(self, batch: Sequence[Tokens], wanted: Wanted | None = None) -> Scored:
         self._current = batch
         self.session.reporter.pulse()
-        offloader = self._offloader if self.settings.offload and torch.is_grad_enabled() else None
         shared = self.settings.rows == "shared"
-        return self.weights.scorer(batch, wanted=wanted or self.objective.wanted, shared=shared, offloader=offloader)
+        return self.weights.scorer(batch, wanted=wanted or self.objective.wanted, shared=shared)
+
+    def _keeping(self, batch: Sequence[Tokens]) -> contextlib.AbstractContextManager[None]:
+        return keeping_in(self.model, self.settings.keeping_for(size_of(batch, self.settings)), self.settings.stock)
 
     def _fill_cache(self, batches: list[list[Tokens]]) -> None:
         self.cache.refresh()
@@ -156,8 +157,11 @@ class Passes:
         if not missing:
             return
         self.model.eval()
+        scores = []
         with torch.no_grad(), self.start.restored() if self.start else contextlib.nullcontext():
-            scores = [self._score(batch, Wanted()).answers for batch in missing]
+            for batch in missing:
+                with self._keeping(batch):  # for its tiles
+                    scores.append(self._score(batch, Wanted()).answers)
         for batch, found in zip(missing, scores, strict=True):
             self.cache.add(batch, found)
 
@@ -194,8 +198,8 @@ class Passes:
         self.weights.discard_gradients()
         gc.collect()
         torch.cuda.empty_cache()
-        sizes = [example.size for example in self._current]
-        leaner = self.settings.leaner(sum(sizes), max(sizes))
+        sizes, tokens = [example.size for example in self._current], size_of(self._current, self.settings)
+        leaner = self.settings.leaner(tokens, tokens if len(sizes) == 1 else max(sizes))
         if leaner is None:
             return out_of_memory.pair_too_long(self.session, max(example.longest for example in self._current))
         self.session.reporter.events.note(
@@ -205,5 +209,4 @@ class Passes:
         )
         self.settings = leaner
         self.session.keep_leaner(leaner)
-        set_recomputation(self.model, leaner.recompute)
         return None

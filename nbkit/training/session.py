@@ -121,10 +121,7 @@ class Session:
 
     def keep_leaner(self, leaner: Settings) -> None:
         """So that a resumed run does not run out of memory in the same way. Another rank may have got further."""
-        stored = Settings.load(self.folder.settings_file)
-        budget, layers = min(stored.token_budget, leaner.token_budget), max(stored.recompute, leaner.recompute)
-        kept = replace(stored, token_budget=budget, recompute=layers, offload=stored.offload or leaner.offload)
-        kept.save(self.folder.settings_file)
+        Settings.load(self.folder.settings_file).as_lean_as(leaner).save(self.folder.settings_file)
 
     def check_finite(self, step: int, loss: float, gradients_finite: bool) -> None:
         """For a step that a lower loss scale cannot save. Ends the attempt before bad weights reach a checkpoint."""

@@ -6,8 +6,9 @@ Rank 0 goes by the run's events, so a resumed run knows all that the earlier att
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from nbkit.config import has_first_defaults
+from nbkit.config import Config, has_first_defaults
 from nbkit.data.tokenize.prepared import held_out_examples, load_split, part_lengths
+from nbkit.settings import Settings
 from nbkit.store import integrity
 from nbkit.store.events import Judged, Kept
 from nbkit.store.progress import Progress
@@ -24,13 +25,35 @@ _PASSES_A_STEP = 2  # at least: the backward pass costs as much as the forward o
 _MOST, _FOR_CHOOSING = 20, 10  # evaluations in a run
 
 
+def evaluation_interval(
+    config: Config, settings: Settings, steps: int, epoch_steps: int, trained: int, held_out: int
+) -> int:
+    """From the work counted and not the clock, so that a run picks the same best step on any machine.
+
+    `trained` and `held_out` are the tokens of the two splits.
+    """
+    asked = config.trainer_args
+    if asked.get("eval_strategy", "steps") != "steps":
+        return epoch_steps if asked["eval_strategy"] == "epoch" else 0
+    if asked.get("eval_steps") or has_first_defaults(config):
+        return in_steps(asked.get("eval_steps"), steps)
+    step_cost = _PASSES_A_STEP * trained / epoch_steps
+    cost = held_out * (1 if settings.engine == "packed" else 2)
+    every = math.ceil(max(cost / step_cost * (1 - _TIME_SHARE) / _TIME_SHARE, steps / _MOST))
+    return min(every, max(steps // _FOR_CHOOSING, 1)) if config.keep == "best" or config.patience else every
+
+
 class Validation:
     def __init__(self, session: Session, steps: int, epoch_steps: int, save_result: Callable[[], None]) -> None:
         """Make it after `session.begin`. Every rank calls every method."""
         self._session, self._config, self._save_result = session, session.config, save_result
         self.examples = held_out_examples(session.folder.data)
         self.base: Sequence[float] = ()  # the scores before training, which the engine fills in
-        self._steps, self._every = steps, self._interval(steps, epoch_steps) if self.examples else 0
+        self._steps, self._every = steps, 0
+        if self.examples:
+            trained = int(part_lengths(load_split(session.folder.data, "train")).sum())
+            sizes = trained, sum(example.size for example in self.examples)
+            self._every = evaluation_interval(self._config, session.settings, steps, epoch_steps, *sizes)
         self._progress = Progress(session.folder)
         self._latest: tuple[int, list[Record]] = (-1, [])
         self._judged, self._best, self.gave_up = collectives.gather(self._recall() if session.leader else None)[0]  # type: ignore[misc]
@@ -76,18 +99,6 @@ class Validation:
             self._save_scores()
         if not self.examples and session.leader:
             session.reporter.events.write(Judged(step, UNJUDGED))
-
-    def _interval(self, steps: int, epoch_steps: int) -> int:
-        """From the work counted and not the clock, so that a run picks the same best step on any machine."""
-        config, asked = self._config, self._config.trainer_args
-        if asked.get("eval_strategy", "steps") != "steps":
-            return epoch_steps if asked["eval_strategy"] == "epoch" else 0
-        if asked.get("eval_steps") or has_first_defaults(config):
-            return in_steps(asked.get("eval_steps"), steps)
-        step_cost = _PASSES_A_STEP * part_lengths(load_split(self._session.folder.data, "train")).sum() / epoch_steps
-        cost = sum(example.size for example in self.examples) * (1 if self._session.settings.engine == "packed" else 2)
-        every = math.ceil(max(cost / step_cost * (1 - _TIME_SHARE) / _TIME_SHARE, steps / _MOST))
-        return min(every, max(steps // _FOR_CHOOSING, 1)) if config.keep == "best" or config.patience else every
 
     def _recall(self) -> tuple[int, float | None, bool]:
         """The last step that was judged, the kept result's gain, and whether patience has run out."""

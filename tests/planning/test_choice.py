@@ -5,7 +5,7 @@ import pytest
 from nbkit import ConfigError
 from nbkit.formatting import GIB
 from nbkit.planning import machines
-from nbkit.settings import Settings
+from nbkit.settings import Keeping, Settings
 from tests import tiny
 from tests.planning.shapes import LARGE, large, lengths, plan, planner
 
@@ -18,7 +18,7 @@ def two_cards(gib):
 
 
 def test_less_memory_gives_up_speed_in_order():
-    plans = [plan(two_cards(tenths / 10), (2048,) * 8) for tenths in (*range(260, 80, -4), *range(80, 57, -1))]
+    plans = [plan(two_cards(tenths / 10), (2048,) * 8) for tenths in (*range(260, 70, -5), *range(70, 48, -1))]
     assert all(one.fits and one.peak_bytes <= one.capacity_bytes for one in plans)
     steps = [
         (one.strategy == "fsdp", one.quantization == "4bit", one.settings.recompute, one.settings.offload)
@@ -36,8 +36,10 @@ def test_no_more_is_recomputed_or_split_than_has_to_be():
     found = plan(machine, sizes, batch_size=16)
     case, settings = large(batch_size=16).case(lengths(*sizes), machine), found.settings
     assert case.fits(settings)
-    assert not case.fits(replace(settings, recompute=settings.recompute - 1, token_budget=64))
-    assert not case.fits(replace(settings, token_budget=settings.token_budget + 64))
+    faster = Keeping(settings.recompute - 1, settings.lean + 1) if settings.recompute else Keeping(0, settings.lean - 1)
+    assert not case.fits(replace(settings.with_keeping(faster), token_budget=64))
+    assert settings.token_budget < 2 * 1536, "two pairs at a time would have more layers redone"
+    assert not case.fits(replace(settings, token_budget=2 * 1536))
     assert "keeping every activation would take" in found.reasons["recompute"]
 
 
@@ -77,10 +79,47 @@ def test_a_cpu_is_never_quantised_sharded_or_offloaded_unasked():
 
 
 def test_offloading_needs_the_host_memory():
-    machine = replace(two_cards(8.6), ranks=1, cards=1)
+    machine = replace(two_cards(6.2), ranks=1, cards=1)
     offloaded = plan(machine, (4096,))
     assert offloaded.fits and offloaded.settings.offload
-    assert "host RAM" in plan(replace(machine, ram=offloaded.host_bytes - 1), (4096,)).problems[0]
+    assert offloaded.settings.tiled and offloaded.settings.host_embedding
+    assert 0 < offloaded.settings.resident < 8, "no more leaves the card than has to"
+    assert not plan(replace(machine, ram=offloaded.host_bytes - 1), (4096,)).fits
+    assert "host RAM" in plan(replace(machine, capacity=7 * GIB, ram=2 * GIB), (4096,)).problems[0]
+
+
+@pytest.mark.parametrize("sizes", [(200, 500, 900, 1500, 2500, 4000, 6000), (300,) * 7 + (6000,)])
+def test_each_micro_batch_redoes_only_what_it_must(sizes):
+    machine = replace(machines.described("colab-t4"), capacity=10 * GIB)
+    found, case = plan(machine, sizes), large().case(lengths(*sizes), machine)
+    settings = found.settings
+    ways = [settings.keeping_for(3 * size // 2) for size in sizes]
+    assert found.fits and ways == sorted(ways)
+    assert (ways[0], ways[-1]) == (Keeping(), settings.keeping) and settings.recompute
+    for size, way in zip(sizes, ways, strict=True):
+        assert case.fits(replace(settings, tiers=()).with_keeping(way), 3 * size // 2)
+    assert "no layer is recomputed" in found.reasons["recompute"]
+    assert 0 < found.least_bytes < 0.7 * found.peak_bytes
+
+
+def test_a_run_whose_check_failed_is_planned_without_the_lean_paths():
+    machine = replace(machines.described("colab-t4"), capacity=10 * GIB)
+    failed = replace(plan(machine, (4096,)).settings, stock=True)
+    settings = large().plan(lengths(4096), machine, failed).settings
+    assert settings.stock and settings.recompute
+    assert not (settings.lean or settings.tiled or settings.host_embedding)
+
+
+def test_running_out_of_memory_ends_at_the_leanest_way():
+    settings = plan(replace(machines.described("colab-t4"), capacity=10 * GIB), (300, 2000, 4000)).settings
+    first, changes = settings, []
+    while leaner := settings.leaner(3000, 3000):
+        changes.append(leaner.change_from(settings))
+        assert settings.as_lean_as(leaner) == leaner.as_lean_as(settings) == leaner
+        settings = leaner
+    assert settings.keeping_for(3000) == Keeping(8, 0, tiled=True, offloaded=8)
+    assert "smaller micro-batches" in changes[0] and "tiles" in changes[-2] and "host" in changes[-1]
+    assert settings.keeping_for(100) == first.keeping_for(100)
 
 
 def test_a_stored_quantization_is_the_runs():

@@ -66,17 +66,18 @@ def test_a_short_trace_gives_what_a_layer_saves_at_another_length(architecture, 
 
         def keep(tensor):
             storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+            return tensor.detach()
 
         with (
             packed_attention_in(model),
             disable_input_dtype_casting(model, active=precision != "fp32"),
             fused_lora_in(model),
-            torch.autograd.graph.saved_tensors_hooks(keep, lambda _: None),
+            torch.autograd.graph.saved_tensors_hooks(keep, torch.Tensor.detach),
         ):
             PackedScorer(model, precision).score_row(row)
         return sum(storage.nbytes() for pointer, storage in storages.items() if pointer not in own)
 
-    kept = examine(CONFIG, tiny.model_config(architecture)).trace("packed", precision, False, False).kept[1]
+    kept = examine(CONFIG, tiny.model_config(architecture)).trace("packed", precision, "whole", False).kept[1]
     load = Load(tokens=row.inputs["input_ids"].numel(), slots=len(row.inputs["packed_layout"].sequences.slots))
     assert kept @ np.array(load) == pytest.approx(saved_bytes(3) - saved_bytes(2), rel=1e-6)
 
@@ -144,12 +145,10 @@ def test_no_micro_batch_has_more_tokens_than_planned():
 
 
 @pytest.mark.parametrize(("architecture", "widens"), [("gpt2", True), ("starcoder2", True), ("llama", False)])
-@pytest.mark.parametrize("recompute", [False, True])
-def test_a_gpus_autocast_widens_more_than_a_cpus(architecture, widens, recompute):
+@pytest.mark.parametrize("mode", ["whole", "recomputed"])
+def test_a_gpus_autocast_widens_more_than_a_cpus(architecture, widens, mode):
     model, sizes = examine(CONFIG, tiny.model_config(architecture)), np.array(Load(tokens=100, slots=100))
-    on_gpu, on_cpu = (
-        (model.trace("packed", "fp16", recompute, place).working[1] @ sizes).max() for place in (True, False)
-    )
+    on_gpu, on_cpu = ((model.trace("packed", "fp16", mode, place).working[1] @ sizes).max() for place in (True, False))
     assert not model.warnings
     assert on_gpu > on_cpu if widens else on_gpu == on_cpu
     with torch.autocast("cpu", torch.float16):  # as it was before the trace

@@ -38,6 +38,8 @@ def cuda_runtime():
         mock.patch.multiple(torch, **{name: _swapping_devices(getattr(torch, name)) for name in _AUTOCAST}),
         mock.patch.multiple(torch.cuda, **{name: getattr(torch.cpu, name) for name in _STREAMS}),
         mock.patch("torch.cuda.random.get_rng_state", torch.get_rng_state),
+        mock.patch("torch.cuda.get_rng_state", lambda device: torch.get_rng_state()),
+        mock.patch("torch.cuda.set_rng_state", lambda state, device: torch.set_rng_state(state)),
         mock.patch("torch.cuda.random.get_rng_state_all", _always([])),
         mock.patch("torch.accelerator.current_accelerator", _always(torch.device("cuda"))),
         mock.patch("torch.accelerator.current_stream", _always(SimpleNamespace(is_capturing=_always(False)))),

@@ -25,7 +25,9 @@ from nbkit.model.vocabulary import token_layers, token_rows
 from nbkit.model.wide import may_overflow
 from nbkit.planning.anatomy import Anatomy, Trace, Weights
 from nbkit.planning.tracing.tracer import SCAN_CHUNK, Tracer
-from nbkit.training.packed.head import ChunkedHead
+from nbkit.settings import Mode
+from nbkit.training.packed.head import chunk_rows
+from nbkit.training.packed.offloading import idle_embedding
 
 _MOST_TRACED = 8  # layers
 
@@ -71,7 +73,8 @@ def examine(config: Config, model_config: Any, adapter: Path | None = None, voca
         "trainable": sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad),
         "vocabulary": head.shape[0],
         "width": head.shape[1],
-        "head_rows": ChunkedHead(model).rows,
+        "head_rows": {on_gpu: chunk_rows(head.shape[0], on_gpu) for on_gpu in (False, True)},
+        "idle_embedding": embedding.numel() if idle_embedding(model) else 0,
         "stored": kind,
         "double_quantised": bool(stored.get("bnb_4bit_use_double_quant")) or not stored,
         "file_bytes": int(
@@ -102,11 +105,11 @@ class _Traces:
         del layers[self._traced :]
         self._tracer = Tracer(model, layers, bool(config.lora_r), chunk)
 
-    def trace(self, engine: str, precision: str, recompute: bool, on_gpu: bool) -> Trace:
+    def trace(self, engine: str, precision: str, mode: Mode, on_gpu: bool) -> Trace:
         if engine == "packed" and self._unshared:
             raise NotPackable(self._unshared)
         try:
-            return self._tracer.trace(engine, precision, recompute, on_gpu)
+            return self._tracer.trace(engine, precision, mode, on_gpu)
         except NotPackable as reason:
             self._unshared = str(reason)
             raise
@@ -123,7 +126,7 @@ class _Traces:
             self._config.replace(target_modules="all-linear", modules_to_save=None),
         )
         self._tracer = Tracer(llama, decoder_layers(llama), bool(self._config.lora_r), 1)
-        return self._tracer.trace(engine, precision, recompute, on_gpu)
+        return self._tracer.trace(engine, precision, mode, on_gpu)
 
     def _llama(self) -> Any:
         inner = min(max(self._layer_values // (3 * self._width) - self._width, self._width), 8 * self._width)

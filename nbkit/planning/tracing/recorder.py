@@ -1,4 +1,4 @@
-"""Recording every tensor that a pass makes and frees, while skipping the arithmetic that would take time.
+"""Recording every tensor that a pass makes and frees, and its work, while skipping the arithmetic that would take time.
 
 The pass runs on the CPU with a few dozen tokens. Unlike one on the meta device, it has autocast, the fused attention
 kernel and values for a router to branch on. Its lengths are primes that divide none of the model's sizes, so the number
@@ -14,13 +14,15 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
-from nbkit.planning.anatomy import Load, Trace
+from nbkit.planning.anatomy import Effort, Load, Trace
 
 _LARGE = 2**21  # values; a tensor with more is hollow
 _MOST_OPERATIONS = 50_000
 _COSTLY = ("mm", "addmm", "bmm", "baddbmm", "_grouped_mm", "embedding_dense_backward")
+_PRODUCTS = {"mm": 0, "addmm": 1, "addmm_": 1, "bmm": 0, "baddbmm": 1, "_grouped_mm": 0}  # the left factor's place
+_MATRIX, _ATTENTION, _MOVED, _CALLS = range(len(Effort._fields))
 _EMBEDDING = -1
 
 
@@ -40,6 +42,8 @@ class Recorder(TorchDispatchMode):
         self._moments: dict[int, list[np.ndarray]] = {place: [] for place in range(_EMBEDDING, len(layers) + 1)}
         self._boundaries: list[np.ndarray] = []  # what is alive between the layers, on the way forward
         self._operations = 0
+        self._effort = np.zeros((len(layers) + 1, 2, len(Effort._fields), len(Load._fields)))
+        self._backward = 0
 
     def record(self, forward: Callable[[], Tensor]) -> Trace:
         hooks = [layer.register_forward_pre_hook(self._enter, with_kwargs=True) for layer in self._layers]
@@ -49,6 +53,7 @@ class Recorder(TorchDispatchMode):
                 loss = forward().sum()
                 while hooks:  # recomputation would call them again
                     hooks.pop().remove()
+                self._backward = 1
                 loss.backward()
         finally:
             for hook in hooks:
@@ -64,14 +69,39 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if func.is_view:
             return func(*args, **kwargs)
-        inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        inputs = _tensors([*args, *kwargs.values()])
         skip = func.overloadpacket.__name__ in _COSTLY or any(tensor.numel() > _LARGE for tensor in inputs)
         result = _without_arithmetic(func, args, kwargs) if skip else func(*args, **kwargs)
         known = {id(tensor.untyped_storage()) for tensor in inputs}
-        for tensor in tree_leaves(result):
-            if isinstance(tensor, Tensor) and id(tensor.untyped_storage()) not in known:
+        outputs = _tensors([result])
+        for tensor in outputs:
+            if id(tensor.untyped_storage()) not in known:
                 self._add(tensor)
+        self._count(func.overloadpacket.__name__, inputs, outputs)
         return result
+
+    def _count(self, name: str, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        if name == "_unsafe_view":
+            return
+        effort, column = self._effort[self._place, self._backward], Load._fields.index
+        effort[_CALLS, column("once")] += 1
+        if "scaled_dot_product" in name:  # the trace's sequences are one batch
+            _, heads, _, width = inputs[0].shape
+            effort[_ATTENTION, column("scores")] += 4 * heads * width * (2.5 if "backward" in name else 1)
+            return
+        if name in _PRODUCTS:
+            left, right = inputs[_PRODUCTS[name] :][:2]
+            scales = map(self._growth, (left, right, *outputs))
+            size, units = max(scales, key=lambda scale: (scale[0] == "scores", scale[0] != "once"))
+            effort[_MATRIX, column(size)] += 2 * left.numel() * right.shape[-1] / units
+        for tensor in outputs * 2 if name in ("embedding", "index_select") else inputs + outputs:
+            size, units = self._growth(tensor)
+            effort[_MOVED, column(size)] += tensor.nbytes / units
+
+    def _growth(self, tensor: Tensor) -> tuple[str, int]:
+        """The head's two chunks exist one at a time, and both are worked on."""
+        size, units = self._scale_of(tensor)
+        return size, units * (1 + (size == "logit_rows"))
 
     def _add(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
@@ -110,7 +140,12 @@ class Recorder(TorchDispatchMode):
         kept = np.diff(self._boundaries, axis=0)
         before = np.vstack([np.zeros_like(kept[0]), kept.cumsum(axis=0)])
         moments = [np.array(self._moments[place]) - before[place] for place in range(count + 1)]
-        return Trace(kept, moments[:-1], moments[-1], np.array(self._moments[_EMBEDDING]))
+        return Trace(kept, moments[:-1], moments[-1], np.array(self._moments[_EMBEDDING]), self._effort)
+
+
+def _tensors(values: Sequence[Any]) -> list[Tensor]:
+    parts = (value if isinstance(value, list | tuple) else (value,) for value in values)
+    return [leaf for part in parts for leaf in part if isinstance(leaf, Tensor)]
 
 
 def _without_arithmetic(func: Any, args: Any, kwargs: Any) -> Any:

@@ -21,8 +21,10 @@ from nbkit.model.wide import widen
 from nbkit.planning.anatomy import Trace
 from nbkit.planning.tracing.gpu_autocast import gpu_autocast
 from nbkit.planning.tracing.recorder import Recorder, blank
+from nbkit.settings import Keeping, Mode
 from nbkit.training.packed.attention import packed_attention_in
 from nbkit.training.packed.fused_lora import fused_lora_in
+from nbkit.training.packed.keeping import keeping_in
 from nbkit.training.packed.packed_scorer import PackedScorer
 from nbkit.training.packed.packing import pack
 
@@ -40,7 +42,7 @@ class Tracer:
         self._weight_shapes = {tuple(sorted(parameter.shape)) for parameter in model.parameters()}
         self._primes = [prime for prime in _PRIMES if all(size % prime for size in self._weight_sizes)]
 
-    def trace(self, engine: str, precision: str, recompute: bool, on_gpu: bool) -> Trace:
+    def trace(self, engine: str, precision: str, mode: Mode, on_gpu: bool) -> Trace:
         wide, precision = precision == "wide", precision.replace("wide", "fp16")
         self._fill(DTYPES[precision] if self._lora else torch.float32)
         self._model.train()
@@ -50,10 +52,11 @@ class Tracer:
             widen(self._model) if wide else contextlib.nullcontext(),
         ):
             warnings.simplefilter("ignore")  # they are about the blank weights, or come again in a rank
-            set_recomputation(self._model, len(self._layers) * recompute)
-            return self._padded(precision) if engine == "trl" else self._packed(precision, engine == "packed")
+            keeping = Keeping.throughout(mode, len(self._layers))
+            set_recomputation(self._model, keeping.recompute if engine == "trl" else 0)
+            return self._padded(precision) if engine == "trl" else self._packed(precision, engine == "packed", keeping)
 
-    def _packed(self, precision: str, shared: bool) -> Trace:
+    def _packed(self, precision: str, shared: bool, keeping: Keeping) -> Trace:
         lengths = [each for each in self._pair_lengths() if each[1] < SCAN_CHUNK]
         answer, sequence, tokens = max(lengths, key=lambda each: each[1]) if self._chunk > 1 else lengths[0]
         pair = Example.of([1] * (sequence - answer + 1), [2] * answer, [3] * answer)
@@ -84,6 +87,7 @@ class Tracer:
             packed_attention_in(self._model, "shared" if shared else "plain"),
             disable_input_dtype_casting(self._model, active=precision != "fp32"),
             fused_lora_in(self._model),
+            keeping_in(self._model, keeping),
         ):
             trace = Recorder(list(self._layers), scale_of).record(lambda: scorer.score_row(row, **probing).answers)
         if shared and not calls and self._chunk == 1:

@@ -1,5 +1,6 @@
 """Attention over a packed row. No mask spans the row, so memory stays linear on a CPU and on a T4."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from nbkit.errors import NotPackable
+from nbkit.model.replay import product
 from nbkit.model.structure import text_decoder
 from nbkit.model.ungrouped_attention import attention_of
 from nbkit.training.packed.attention_layouts import Blocks, Layout, Sequences, in_batches
@@ -82,7 +84,7 @@ def _by_blocks(query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, scale:
     queries = _batches(rows, [(count, blocks.size * group) for count, _ in blocks.shapes])
     keys, values = (_batches(states.index_select(0, blocks.keys), blocks.shapes) for states in (key, value))
     outputs = [
-        scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale).transpose(1, 2).flatten(0, 1)
+        _fused(q, k, v, attn_mask=mask, scale=scale).transpose(1, 2).flatten(0, 1)
         for q, k, v, mask in zip(queries, keys, values, blocks.masks(group, query.dtype), strict=True)
     ]
     return torch.cat(outputs).unflatten(0, (-1, group)).transpose(1, 2).index_select(0, blocks.keep).flatten(1, 2)
@@ -109,17 +111,22 @@ def _batches(slots: Tensor, shapes: list[tuple[int, int]]) -> list[Tensor]:
     return [batch.transpose(1, 2) for batch in in_batches(slots, shapes)]
 
 
+def _fused(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    return product(functools.partial(scaled_dot_product_attention, **options), q, k, v)
+
+
 def _causal(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, softcap: float | None) -> Tensor:
     length = q.shape[2]
     window = min(window or length, length)
     if window == length and not softcap:
-        return scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
+        return _fused(q, k, v, is_causal=True, scale=scale)
+    # Recomputed in the backward pass, because all the scores together are quadratic.
+    latest = functools.partial(_latest, scale=scale, window=window, softcap=softcap)
+    latest = functools.partial(checkpoint, latest, use_reentrant=False, preserve_rng_state=False)
     outputs = []
     for start in range(0, length, _QUERIES):
         queries, keys = slice(start, start + _QUERIES), slice(max(start - window + 1, 0), start + _QUERIES)
-        # Recomputed in the backward pass, because all the scores together are quadratic.
-        inputs = (q[:, :, queries], k[:, :, keys], v[:, :, keys], scale, window, softcap)
-        outputs.append(checkpoint(_latest, *inputs, use_reentrant=False, preserve_rng_state=False))
+        outputs.append(product(latest, q[:, :, queries], k[:, :, keys], v[:, :, keys]))
     return torch.cat(outputs, dim=2)
 
 

@@ -39,8 +39,7 @@ class Sequences:
             offset += length
         self.slots = indices(np.concatenate(slots), device)  # the row position of each slot of each batch
         self.keep = indices(keep, device)  # for each row position, the slot that holds its output
-        tile = _CPU_TILE if device.type == "cpu" else _GPU_TILE
-        self.scores = sum(count * length * min(length, (length + tile) / 2) for count, length in self.shapes)
+        self.scores = sum(count * causal_scores(length, device.type != "cpu") for count, length in self.shapes)
 
 
 class Blocks:
@@ -106,6 +105,10 @@ class Layout:
         # Queries and outputs, and keys and values. Sequences hold all four for every head.
         kept = heads * len(blocks.queries) + key_heads * blocks.key_count
         return blocks if kept <= 2 * heads * len(sequences.slots) else None
+
+
+def causal_scores(length: int, on_gpu: bool) -> float:
+    return length * min(length, (length + (_GPU_TILE if on_gpu else _CPU_TILE)) / 2)
 
 
 def indices(values: np.ndarray, device: torch.device) -> Tensor:

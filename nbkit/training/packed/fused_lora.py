@@ -3,13 +3,17 @@
 PEFT writes the product out, scales it and adds it, which is three passes over a tensor as large as the layer's output.
 """
 
+import functools
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
+
+from nbkit.model.replay import product
+from nbkit.model.wide import is_widened
 
 _KINDS = ("Linear", "Linear4bit", "Linear8bitLt")  # by name, since the last two exist only beside bitsandbytes
 
@@ -47,14 +51,25 @@ class _Fused(torch.nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         layer, adapter = self.layer, self.adapter
+        if layer.disable_adapters:
+            return layer.base_layer(inputs)
         rows = inputs.reshape(-1, inputs.shape[-1])  # so that the output is no view, which is slow to change in place
-        output: Tensor = layer.base_layer(rows)
-        if not layer.disable_adapters:
-            wide = rows.dtype == output.dtype == torch.float32  # autocast would narrow what may not fit fp16
-            with torch.autocast(rows.device.type, enabled=False) if wide else nullcontext():
-                narrow = layer.lora_A[adapter](layer.lora_dropout[adapter](rows)).to(output.dtype)
-                up = layer.lora_B[adapter].weight.to(output.dtype)
-                # bitsandbytes can return a view that autograd forbids changing.
-                add = output.addmm_ if type(layer.base_layer) is torch.nn.Linear else output.addmm
-                output = add(narrow, up.T, alpha=layer.scaling[adapter])
+        # The adapter goes first, so that a replay has all it needs before the base layer's product.
+        with _precision_for(rows, is_widened(layer.base_layer)):
+            narrow = layer.lora_A[adapter](layer.lora_dropout[adapter](rows))
+        output = product(functools.partial(self._both, narrow), rows)
         return output.view(*inputs.shape[:-1], output.shape[-1])
+
+    def _both(self, narrow: Tensor, rows: Tensor) -> Tensor:
+        layer = self.layer
+        output: Tensor = layer.base_layer(rows)
+        up = layer.lora_B[self.adapter].weight.to(output.dtype)
+        # bitsandbytes can return a view that autograd forbids changing.
+        add = output.addmm_ if type(layer.base_layer) is torch.nn.Linear else output.addmm
+        with _precision_for(rows, output.dtype == torch.float32):
+            return add(narrow.to(output.dtype), up.T, alpha=layer.scaling[self.adapter])
+
+
+def _precision_for(rows: Tensor, wide: bool) -> AbstractContextManager[Any]:
+    """Autocast would narrow what may not fit fp16."""
+    return torch.autocast(rows.device.type, enabled=False) if wide and rows.dtype == torch.float32 else nullcontext()

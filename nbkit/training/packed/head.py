@@ -9,7 +9,10 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
+from nbkit.training import collectives
+
 CHUNK_LOGITS = 2**24  # 64 MiB in fp32
+_GPU_ROWS = 256  # with fewer, a card spends its time reading the head's weights
 _LIFT = 1024.0  # keeps small probabilities above fp16's floor while the head's slope is worked out
 
 # From a chunk's logits and targets to one more figure for each token, which takes no gradient.
@@ -26,12 +29,16 @@ def aligned_logps(logits: Tensor, targets: Tensor) -> Tensor:
     return logps.gather(1, targets[:, None])[:, 0] - logps.mul_(2).exp_().sum(1).log()
 
 
+def chunk_rows(vocabulary: int, on_gpu: bool) -> int:
+    return max(CHUNK_LOGITS // vocabulary, _GPU_ROWS if on_gpu else 1)
+
+
 class ChunkedHead(torch.nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         config = model.config.get_text_config()
         self.project = model.get_output_embeddings()
-        self.rows = max(CHUNK_LOGITS // config.vocab_size, 1)
+        self.rows = chunk_rows(config.vocab_size, collectives.device().type == "cuda")
         # What a model does to its logits beyond these, the probe finds.
         factors = [getattr(config, name, None) or 1.0 for name in ("logit_scale", "lm_head_multiplier")]
         self.scale = math.prod(factors) / (getattr(config, "logits_scaling", None) or 1.0)
@@ -84,8 +91,7 @@ class _FrozenHead(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, targets: Tensor, logits_of: Callable[[Tensor], Tensor]) -> Tensor:
-        # Hooks that offload saved tensors would otherwise send these short-lived ones to the host and back.
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
+        with torch.enable_grad():
             hidden = hidden.detach().requires_grad_()
             logits = logits_of(hidden)
         values = logits.detach()

@@ -4,7 +4,6 @@ They are treated as attention is: whole sequences are gathered at the layer's in
 position's output is kept once. The rest of the model still sees a prefix once.
 """
 
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nbkit.model.structure import decoder_layers, mixers, text_decoder
+from nbkit.model.structure import decoder_layers, forward_through, mixers, text_decoder
 from nbkit.training.packed.attention_layouts import Sequences, in_batches
 
 
@@ -24,8 +23,7 @@ def whole_sequences_in(model: Any) -> Iterator[None]:
         for module in (text_decoder(model), *decoder_layers(model)) if found else ():
             undo.enter_context(module.register_forward_pre_hook(gatherer.remember, with_kwargs=True))
         for mixer in found:
-            mixer.forward = functools.partial(gatherer.run, mixer.forward)
-            undo.callback(delattr, mixer, "forward")
+            undo.enter_context(forward_through(mixer, gatherer.run))
         yield
 
 

@@ -1,27 +1,47 @@
-"""Keeping a pass's saved tensors in pinned host memory."""
+"""What waits in the host's memory when a card's is short: recomputed layers' inputs, and a frozen embedding."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch import Tensor
+
+from nbkit.model.replay import Held
+from nbkit.settings import PIECE_BYTES
 
 
-class Offloader:
-    """torch hands pinned memory out in powers of two, and keeps each size's freed blocks for that size alone.
+def on_host(tensor: Tensor) -> Held:
+    if not tensor.is_cuda:
+        return tensor.detach().detach
+    shape, dtype, device, size = tensor.shape, tensor.dtype, tensor.device, PIECE_BYTES // tensor.element_size()
+    pieces = [
+        torch.empty(size, dtype=dtype, pin_memory=True)[: len(part)].copy_(part, non_blocking=True)
+        for part in tensor.detach().flatten().split(size)
+    ]
 
-    Micro-batches of several sizes would pin twice what the largest needs, so the blocks go when the size changes.
-    """
+    def fetch() -> Tensor:
+        whole = torch.empty(shape, dtype=dtype, device=device)
+        for part, piece in zip(whole.view(-1).split(size), pieces, strict=True):
+            part.copy_(piece, non_blocking=True)
+        return whole
 
-    def __init__(self, width: int, device: torch.device) -> None:
-        self._width, self._device = width, device
-        self._block: int | None = None
-
-    def saving(self, positions: int) -> torch.autograd.graph.save_on_cpu:
-        block = (positions * self._width - 1).bit_length()
-        if self._device.type == "cuda" and self._block not in (None, block):
-            torch.cuda.synchronize(self._device)  # a block is busy until the copy out of it has ended
-            _empty_host_cache()
-        self._block = block
-        return torch.autograd.graph.save_on_cpu(pin_memory=True)
+    return fetch
 
 
-def _empty_host_cache() -> None:
-    """The platforms' torch has it only under the private name."""
-    (getattr(torch.accelerator, "empty_host_cache", None) or torch._C._host_emptyCache)()
+def idle_embedding(model: Any) -> torch.nn.Embedding | None:
+    """The embedding, if a look-up is all that its weights are for."""
+    embedding = model.get_input_embeddings()
+    if not isinstance(embedding, torch.nn.Embedding) or embedding.weight.requires_grad:
+        return None
+    uses = sum(parameter is embedding.weight for _, parameter in model.named_parameters(remove_duplicate=False))
+    return embedding if uses == 1 else None
+
+
+def move_embedding_to_host(model: Any) -> None:
+    embedding: Any = idle_embedding(model)
+    embedding.cpu().forward = functools.partial(_look_up, embedding.forward)
+
+
+def _look_up(forward: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
+    return forward(ids.cpu()).to(ids.device)

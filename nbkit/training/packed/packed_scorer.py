@@ -1,6 +1,5 @@
 """The scorer that runs a micro-batch through the decoder in one pass, and then through the chunked head."""
 
-import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +14,6 @@ from nbkit.model.structure import text_decoder
 from nbkit.training import collectives
 from nbkit.training.packed.balancing import imbalance
 from nbkit.training.packed.head import ChunkedHead, Note
-from nbkit.training.packed.offloading import Offloader
 from nbkit.training.packed.packing import Pack, pack
 
 
@@ -55,13 +53,11 @@ class PackedScorer(torch.nn.Module):
         examples: Sequence[Tokens],
         wanted: Wanted = _ANSWERS_ALONE,
         shared: bool = True,
-        offloader: Offloader | None = None,
         **probing: Any,
     ) -> Scored:
         """A `shared` row needs `packed_attention_in`, and plain ones the model's own attention."""
         row = pack(examples, collectives.device(), shared, wanted.prompts, ends=wanted.balance)
-        with offloader.saving(row.inputs["input_ids"].numel()) if offloader else contextlib.nullcontext():
-            return self.score_row(row, wanted, **probing)
+        return self.score_row(row, wanted, **probing)
 
     def score_row(self, row: Pack, wanted: Wanted = _ANSWERS_ALONE, **probing: Any) -> Scored:
         routing = {"output_router_logits": True} if wanted.balance else {}

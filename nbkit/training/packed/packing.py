@@ -59,6 +59,11 @@ def pack(
     )
 
 
+def count_positions(examples: Sequence[Tokens]) -> int:
+    """In a shared row."""
+    return len(_prefix_tree([np.array(one.prompt + answer)[:-1] for one in examples for answer in one.answers])[1])
+
+
 def _shared(sequences: list[np.ndarray], device: torch.device) -> tuple[list[np.ndarray], dict[str, Any]]:
     paths, tokens, positions = _prefix_tree(sequences)
     inputs = {"input_ids": indices(tokens[None], device), "position_ids": indices(positions[None], device)}

@@ -67,5 +67,8 @@ class Replicas(Weights):
     def local_weights(self) -> list[Tensor]:
         return [parameter.data for parameter in self.parameters.values()]
 
+    def local_gradients(self) -> list[Tensor]:
+        return list(self._gradients.split([parameter.numel() for parameter in self.parameters.values()]))
+
     def whole_weights(self) -> None:
         return None

@@ -41,14 +41,14 @@ class Fsdp(Shards):
         return [_local(parameter) for parameter in self.parameters.values()]
 
     def discard_gradients(self) -> None:
-        for gradient in self._local_gradients():
+        for gradient in self.local_gradients():
             gradient.zero_()
 
     def gathered(self, tensor: Tensor) -> Tensor:
         tensor = tensor.detach()
         return tensor.full_tensor().clone() if isinstance(tensor, DTensor) else tensor  # the clone waits for it
 
-    def _local_gradients(self) -> list[Tensor]:
+    def local_gradients(self) -> list[Tensor]:
         for parameter in self.parameters.values():
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)

@@ -27,7 +27,7 @@ class Shards(Weights):
         self._norm_holder = torch.optim.SGD([self._norm])
 
     def update(self) -> float:
-        gradients, ranks = self._local_gradients(), collectives.world_size()
+        gradients, ranks = self.local_gradients(), collectives.world_size()
         # Both libraries average over the ranks, but each rank's loss is already its share of the step's.
         scaled = ranks * math.sqrt(collectives.add_up([gradient_norm(gradients) ** 2])[0])
         scale = self.loss_scale
@@ -63,10 +63,6 @@ class Shards(Weights):
     @abstractmethod
     def gathered(self, tensor: Tensor) -> Tensor:
         """The whole of one of the model's tensors. Every rank must ask."""
-
-    @abstractmethod
-    def _local_gradients(self) -> list[Tensor]:
-        """This rank's part of each gradient, averaged over the ranks and still scaled."""
 
     @abstractmethod
     def _step(self, gradients: list[Tensor], factor: float) -> None:

@@ -63,6 +63,10 @@ class Weights(ABC):
         """What this rank holds of each trainable weight. The next pass sees what is written into them."""
 
     @abstractmethod
+    def local_gradients(self) -> list[Tensor]:
+        """This rank's part of each gradient, still scaled. Shards have the mean over the ranks."""
+
+    @abstractmethod
     def whole_weights(self) -> dict[str, Tensor] | None:
         """The weights to save, gathered on rank 0. None means that the model's own are whole."""
 

@@ -56,7 +56,7 @@ class Zero3(Shards):
         self._deepspeed.zero.Init(module=ParameterList([parameter]), dtype=empty.dtype)
         return parameter
 
-    def _local_gradients(self) -> list[Tensor]:
+    def local_gradients(self) -> list[Tensor]:
         return [self._deepspeed.utils.safe_get_local_grad(parameter) for parameter in self.parameters.values()]
 
     def _step(self, gradients: list[Tensor], factor: float) -> None:

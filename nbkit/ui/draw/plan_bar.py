@@ -1,10 +1,10 @@
-"""The memory plan: its parts as a bar against the device's size, and the reason for each choice."""
+"""The plan: its memory as a bar against the device's size, its time, and the reason for each choice."""
 
 from collections.abc import Sequence
 
 from nbkit.formatting import format_size, share
 from nbkit.planning.plan import Plan
-from nbkit.ui.draw.markup import bar, block, facts, heading, legend, muted
+from nbkit.ui.draw.markup import bar, block, facts, heading, legend, muted, notice
 
 # Weights, optimiser and activations have the colours of their measured counterparts.
 _COLOURS = {
@@ -25,6 +25,7 @@ def _bar(plan: Plan) -> str:
     """What does not fit lies past the red mark."""
     parts = [(_COLOURS.get(name, "grey"), name.replace("optimizer", "optimiser"), n) for name, n in plan.parts.items()]
     limit = [("limit", "limit", plan.capacity_bytes)] if plan.peak_bytes > plan.capacity_bytes else []
+    limit += [("peak", "least that it needs", plan.least_bytes)] if plan.has_headroom else []
     meter = bar(
         [(colour, count) for colour, _, count in parts],
         max(plan.peak_bytes, plan.capacity_bytes),
@@ -44,7 +45,17 @@ def plan_details(plan: Plan) -> str:
         f"disk {_need(plan.disk_bytes, plan.disk_capacity_bytes)}",
         *([f"download {format_size(plan.download_bytes)}"] if plan.download_bytes else []),
     ]
-    return _bar(plan) + facts(plan.reasons.items()) + block("part nbk-aside", muted(" · ".join(needs)))
+    source = f" From {plan.rate_source}, without loading." if plan.seconds else ""
+    timed = [("time", plan.timing() + source)] if plan.fits and plan.least_bytes else []  # an older plan has neither
+    advice = " ".join(["To finish in time, do one of these.", *(fix.text for fix in plan.shortcuts)])
+    return "".join(
+        [
+            _bar(plan),
+            notice("warning", advice) if plan.shortcuts else "",
+            facts([*timed, *plan.reasons.items()]),
+            block("part nbk-aside", muted(" · ".join(needs))),
+        ]
+    )
 
 
 def _need(count: int, capacity: int | None) -> str:

@@ -16,11 +16,12 @@ from nbkit.config import method_of, resolved
 from nbkit.data.example import Example
 from nbkit.model.adapters import make_trainable, trainable
 from nbkit.model.loading import ready_for_training
-from nbkit.model.recomputation import set_recomputation
+from nbkit.settings import Keeping
 from nbkit.training.objective import Objective
 from nbkit.training.packed.attention import packed_attention_in
 from nbkit.training.packed.balancing import balancing_weight
 from nbkit.training.packed.fused_lora import fused_lora_in
+from nbkit.training.packed.keeping import keeping_in
 from nbkit.training.packed.packed_scorer import PackedScorer
 from nbkit.training.reference import StartingWeights
 from nbkit.training.trl.collator_rows import labelled, single
@@ -74,7 +75,6 @@ def packed_step(architecture, config, pairs, recompute=0, rows="shared", mismatc
     start, scorer = StartingWeights(model, False), PackedScorer(model, "fp32")
     objective = Objective(config, balancing_weight(model.config, method_of(config)))
     move_away_from_reference(model)
-    set_recomputation(model, recompute)
 
     def scores(batch):
         with torch.no_grad(), start.restored() if objective.method.has_reference else contextlib.nullcontext():
@@ -82,7 +82,7 @@ def packed_step(architecture, config, pairs, recompute=0, rows="shared", mismatc
         return scorer(batch, objective.wanted, rows == "shared"), reference
 
     totals, sums = objective.totals(pairs), 0
-    with packed_attention_in(model, rows), fused_lora_in(model):
+    with packed_attention_in(model, rows), fused_lora_in(model), keeping_in(model, Keeping(recompute, lean=recompute)):
         if objective.surveys:
             surveyed = mismatched or pairs
             totals = totals._replace(surveyed=objective.survey(surveyed, *scores(surveyed)).mean().item())

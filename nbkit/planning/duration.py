@@ -1,0 +1,102 @@
+"""How long a run takes: the work of its first steps, dealt out as the engine would, against the device's rates."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbkit.config import method_of, resolved
+from nbkit.data.example import Example, Tokens
+from nbkit.planning.anatomy import Effort, Load
+from nbkit.planning.footprint import Case
+from nbkit.planning.rates import Rates
+from nbkit.settings import Keeping, Settings
+from nbkit.training.arguments import total_steps
+from nbkit.training.batches import deal, micro_batches, size_of, step_indices
+from nbkit.training.packed.attention_layouts import causal_scores
+from nbkit.training.validation import evaluation_interval
+
+_SAMPLED = 384  # examples
+_UPDATE_BYTES = 60  # moved for each trained value, to clip, step and clear
+
+
+class Duration(NamedTuple):
+    """Of training, reference scores and evaluation. Downloading and loading come on top."""
+
+    seconds: float
+    steps: int
+    tokens: int  # trained on
+    flops: float  # in products with weights, over all ranks
+
+
+def estimate(case: Case, settings: Settings, rates: Rates) -> Duration:
+    config, data, method = case.config, case.data, method_of(case.config)
+    count = max(round(len(data.tokens) * (1 - data.survey.held_out)), 1)
+    steps, epoch = total_steps(config, count), math.ceil(count / config.batch_size)
+    sampled = range(1, min(steps, epoch, math.ceil(_SAMPLED / config.batch_size)) + 1)
+    drawn = [step_indices(step, count, config.batch_size, config.seed) for step in sampled]
+    seen = sum(int(data.tokens[indices].sum()) for indices in drawn)
+    tokens = seen if steps == len(sampled) else round(data.tokens[:count].sum() * steps / epoch)
+    learning, scoring = np.sum([_step(case, settings, rates, data.lengths[:, indices]) for indices in drawn], 0) / seen
+
+    # A reference is scored once for each example, but by TRL at every step. A survey is one more pass of both models.
+    first_epoch = tokens if settings.engine == "trl" else min(tokens, data.tokens[:count].sum())
+    surveys = method.takes == "labels" or bool(config.use_weighting and config.sft_weight)
+    scored = method.has_reference * first_epoch + surveys * tokens * (1 + (method.takes == "labels"))
+    if held_out := int(data.tokens[count:].sum()):
+        every = evaluation_interval(config, settings, steps, epoch, int(data.tokens[:count].sum()), held_out)
+        scored += held_out * (2 + ((steps - 1) // every if every else 0))
+    seconds, flops = learning * tokens + scoring * scored
+    trained = case.model.trainable
+    update = _UPDATE_BYTES * trained / rates.memory + 4 * trained * (settings.num_processes > 1) / rates.link
+    return Duration(float(seconds + steps * update), steps, tokens, float(flops))
+
+
+def _step(case: Case, settings: Settings, rates: Rates, lengths: np.ndarray) -> np.ndarray:
+    """The slowest rank's seconds and all ranks' FLOPs: a row for a pass that learns, and one for a pass that scores."""
+    columns: list[Any] = [map(range, column) for column in lengths.T]  # only their lengths are asked for
+    ranks = np.zeros((settings.num_processes, 2, 2))
+    for rank, share in enumerate(deal([Example.of(*column) for column in columns], settings.num_processes)):
+        for batch in [[one] for one in share] if settings.engine == "trl" else micro_batches(share, settings):
+            load, keeping = _load(case, settings, batch), settings.keeping_for(size_of(batch, settings))
+            ranks[rank] += [_pass(case, settings, rates, load, kept) for kept in (keeping, None)]
+    return np.stack([ranks[..., 0].max(axis=0), ranks[..., 1].sum(axis=0)], axis=1)
+
+
+def _load(case: Case, settings: Settings, batch: Sequence[Tokens]) -> Load:
+    """Here `scores` are all that attention makes, and not those that exist at one time."""
+    sequences = [len(example.prompt) + len(answer) for example in batch for answer in example.answers]
+    tokens = sum(example.size for example in batch) * case.data.survey.distinct
+    answers = sum(len(answer) for example in batch for answer in example.answers)
+    scored = tokens if resolved(case.config).train_on_prompt else answers
+    if case.kind(settings) != "packed":
+        sequences = [max(sequences)] * len(sequences)
+        tokens = sum(sequences)
+    scores = sum(causal_scores(length, not case.machine.is_cpu) for length in sequences)
+    scanned = sum(math.ceil(length / case.model.scan_chunk) * case.model.scan_chunk for length in sequences)
+    return Load(1, tokens, sum(sequences), scored, scored, scores, scanned)
+
+
+def _pass(case: Case, settings: Settings, rates: Rates, load: Load, keeping: Keeping | None) -> tuple[float, float]:
+    """A micro-batch's seconds and FLOPs. Without `keeping`, it goes forward only."""
+    model, sizes, ways = case.model, np.array(load), 1 if keeping is None else 2
+    modes = (keeping or Keeping()).modes(model.layers)
+    total = np.zeros(len(Effort._fields))
+    for (mode, stand_in), count in Counter(zip(modes, model.stand_ins, strict=True)).items():
+        total += count * case.trace(settings, mode).effort[stand_in, :ways].sum(axis=0) @ sizes
+    chunks = load._replace(once=math.ceil(load.scored / case.head_rows) / 2)  # the trace has two
+    total += case.trace(settings, modes[-1]).effort[-1, :ways].sum(axis=0) @ np.array(chunks)
+    matrix, attention, moved, calls = total
+    if settings.engine == "trl":  # its trace ends before the head
+        matrix += ways * 2 * load.tokens * model.vocabulary * model.width
+        moved += ways * 20 * load.tokens * model.vocabulary
+    redone = keeping.recompute / model.layers if keeping else 0
+    moved += (ways + redone) * case.unpacked_bytes(settings)
+    sent = ways * case.gathered_bytes(settings) + 2 * (keeping.offloaded if keeping else 0) * case.input_bytes(
+        settings, load
+    )
+    busy = matrix / rates.matrix + attention / rates.attention + moved / rates.memory + sent / rates.link
+    # A card works while the host makes the next calls.
+    return (busy + calls / rates.calls if case.machine.is_cpu else max(busy, calls / rates.calls)), matrix

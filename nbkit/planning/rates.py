@@ -1,0 +1,115 @@
+"""How fast a device works: measured in a moment on this machine, and from published figures for a T4 elsewhere."""
+
+import contextlib
+import functools
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from nbkit.model.precision import DTYPES
+from nbkit.planning.machines import T4, Machine
+from nbkit.system.files import cache_dir, read_record, write_json
+from nbkit.system.interpreters import module_command
+
+_CPU_SECONDS, _CARD_SECONDS = 0.015, 0.5  # for each rate; a card has to reach its power limit
+_PATIENCE = 60  # seconds, for the process that measures a card
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Each is for one rank and one second."""
+
+    matrix: float  # FLOPs
+    attention: float  # FLOPs
+    memory: float  # bytes read or written
+    calls: float  # operations, however small
+    link: float  # bytes to or from the host or another rank
+    source: str
+    spread: tuple[float, float]  # what the true time may be, as shares of the estimate
+
+
+# docs/memory.md names the sources. Attention and calls are assumptions.
+_T4 = Rates(24e12, 12e12, 320e9, 50e3, 4e9, "a T4's published rates", (0.8, 1.7))
+_T4_FP32 = 8.1 / 65  # of its peak in fp16
+
+
+def rates_of(machine: Machine, precision: str) -> Rates | None:
+    """None for a card that can be neither measured nor looked up."""
+    if machine.is_cpu:
+        core, cores = _of_a_core(precision), machine.cores
+        return replace(core, matrix=core.matrix * cores, attention=core.attention * cores, memory=core.memory * cores)
+    if machine.is_this_one and (measured := _of_this_card(machine.name, precision)):
+        return measured
+    share = 1 if precision == "fp16" else _T4_FP32
+    return replace(_T4, matrix=_T4.matrix * share, attention=_T4.attention * share) if machine.name == T4 else None
+
+
+@functools.cache
+def _of_a_core(precision: str) -> Rates:
+    found, threads = measure(torch.device("cpu"), precision), torch.get_num_threads()
+    shares = {name: getattr(found, name) / threads for name in ("matrix", "attention", "memory")}
+    return replace(found, **shares)
+
+
+@functools.cache
+def _of_this_card(name: str, precision: str) -> Rates | None:
+    """Once for each kind of card, and in a process of its own, which gives CUDA's memory back as it ends."""
+    if not torch.version.cuda:
+        return None
+    stored = cache_dir("rates") / f"{''.join(filter(str.isalnum, name))}-{precision}.json"
+    with contextlib.suppress(OSError, ValueError, IndexError, subprocess.SubprocessError):
+        if not stored.exists():
+            command = module_command(__name__, precision)
+            done = subprocess.run(command, capture_output=True, check=True, timeout=_PATIENCE)
+            write_json(stored, json.loads(done.stdout.splitlines()[-1]))
+        return read_record(stored, Rates)
+    return None
+
+
+def measure(device: torch.device, precision: str) -> Rates:
+    on_card = device.type == "cuda"
+    size, length, values = (4096, 2048, 2**25) if on_card else (512 if precision == "fp32" else 192, 192, 2**20)
+    made = functools.partial(torch.full, fill_value=0.01, dtype=DTYPES[precision], device=device)
+    # Constant values would draw less power, and so show a rate that a card cannot keep up.
+    square = torch.arange(size**2, device=device).sin().view(size, size).to(DTYPES[precision])
+    heads, large, small = made((1, 8 if on_card else 2, length, 64), requires_grad=True), made((values,)), made((8,))
+    layer, host = torch.nn.Linear(8, 8, device=device, dtype=small.dtype), large.cpu().clone()
+    each = functools.partial(_seconds_each, on_card)
+
+    def attend() -> None:
+        output = scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+        output.backward(output.detach())
+
+    with torch.enable_grad():
+        return Rates(
+            matrix=2 * size**3 / each(lambda: square @ square),
+            attention=3.5 * 4 * heads.numel() * length / (1 + on_card) / each(attend),
+            memory=3 * large.nbytes / each(lambda: large.mul_(large)),
+            calls=6 / each(lambda: layer(small).sum().backward()),
+            link=large.nbytes / each(lambda: host.copy_(large)),
+            source=f"this {'card' if on_card else 'CPU'}'s measured rates",
+            spread=(0.8, 1.5) if on_card else (0.75, 1.35),
+        )
+
+
+def _seconds_each(on_card: bool, work: Callable[[], object]) -> float:
+    """On a card the mean, since it slows as it heats. On a CPU the least, since other processes get in the way."""
+    work()
+    times: list[float] = []
+    end = time.perf_counter() + (_CARD_SECONDS if on_card else _CPU_SECONDS)
+    while (start := time.perf_counter()) < end or not times:
+        work()
+        if on_card:
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return sum(times) / len(times) if on_card else min(times)
+
+
+if __name__ == "__main__":
+    print(json.dumps(asdict(measure(torch.device("cuda"), sys.argv[1]))))
