@@ -86,6 +86,10 @@ class Config(pydantic.BaseModel):
     max_length: Annotated[int, Field(ge=8)] | None = _field(
         "Data", "The most tokens in a prompt plus one answer. By default, the model's context.", None, "pairs",
         replaces="max_length")
+    max_image_tokens: PositiveInt | None = _field(
+        "Data", "Scale each image down to at most so many tokens. By default, as the model's processor does.", None,
+        "tokens")
+    fetch_images: bool = _field("Data", "Download the images that the data gives as links.", False, "free", "tokens")
     overlong: Literal["cut", "drop"] = _field(
         "Data", "What happens to a pair that is longer than that.", "cut", "pairs", replaces="truncation_mode")
 

@@ -24,7 +24,8 @@ ORDER = [
 # What only a worker imports. Everything else must load without torch.
 IN_WORKERS = (
     "training.", "model.adapters", "model.loading", "model.precision", "model.recomputation", "model.weight_files",
-    "model.ungrouped_attention", "data.tokenize.", "planning.tracing", "planning.planner", "planning.limits",
+    "model.ungrouped_attention", "data.tokenize.", "data.images.processing",
+    "planning.tracing", "planning.planner", "planning.limits",
     "planning.choice", "planning.rates", "planning.duration", "planning.shortcuts", "model.replay",
     "planning.fixes", "planning.reasons", "jobs.preparation", "jobs.preview_worker", "jobs.joined",
     "inference.before_after", "inference.evaluation_worker", "inference.generation_worker", "export.merging",

@@ -32,9 +32,18 @@ HELPSTEER = ("response1", "response2", "overall_preference")
 STACK_EXCHANGE = ("response_j", "response_k")
 ARENA = ("response_a", "response_b", "winner_model_a", "winner_model_b", "winner_tie")
 
-MEDIA = ("image", "images", "pixel_values", "video", "videos", "audio", "audios")
+IMAGES = ("images", "image", "image_path", "image_paths", "image_file", "image_url", "image_urls")
+MEDIA = ("pixel_values", "video", "videos", "audio", "audios")
 SWITCHES = "chat_template_kwargs"
 
 ESSENTIAL = frozenset((*CHOSEN, *REJECTED, *PROMPT, *COMPLETION, *LABEL, *SHP, *HELPSTEER, *STACK_EXCHANGE, *ARENA))
 KNOWN = ESSENTIAL | {*SYSTEM, "history"}
-NOTICED = KNOWN | {*MEDIA, SWITCHES, "tools", *SCORES, *RANKS, *(name for pair in TIED_SCORES for name in pair)}
+NOTICED = KNOWN | {
+    *IMAGES,
+    *MEDIA,
+    SWITCHES,
+    "tools",
+    *SCORES,
+    *RANKS,
+    *(name for pair in TIED_SCORES for name in pair),
+}

@@ -2,11 +2,20 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 Part = TypeVar("Part")
 Other = TypeVar("Other")
 Tool = dict[str, Any]
+
+
+class Picture(NamedTuple):
+    """An image in a tokenized prompt, where it has the next `tokens` of the model's placeholders."""
+
+    key: str  # a digest of the file and of how it is processed
+    path: str
+    tokens: int
+    values: int  # of its pixels, as the vision tower gets them
 
 
 @dataclass(frozen=True)
@@ -20,6 +29,7 @@ class Example(Generic[Part]):
     # For SFT: the [start, end) positions in `prompt` of the earlier assistant turns, which are scored too.
     earlier: tuple[tuple[int, int], ...] = ()
     tools: tuple[Tool, ...] = ()  # the definitions; as token ids, they are part of the prompt
+    images: tuple[Picture, ...] = ()  # in messages, they are marks in the text
 
     @classmethod
     def of(cls, prompt: list[Part], chosen: list[Part], rejected: list[Part], row: int = 0) -> "Example[Part]":
@@ -38,7 +48,7 @@ class Example(Generic[Part]):
         return self.prompt, self.sides.get("chosen", []), self.sides.get("rejected", [])
 
     def rewritten(self, prompt: list[Other], answers: Iterable[list[Other]]) -> "Example[Other]":
-        return Example(prompt, tuple(answers), self.ranks, self.row, tools=self.tools)
+        return Example(prompt, tuple(answers), self.ranks, self.row, tools=self.tools, images=self.images)
 
     @property
     def size(self) -> int:

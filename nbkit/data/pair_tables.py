@@ -28,7 +28,7 @@ class _NotPlain(Exception):
 
 
 def as_dataset(read: Callable[[], Iterator[Row]]) -> "datasets.Dataset":
-    """Plain data gets no columns for reasoning and tools. At the first row that needs them, reading starts again."""
+    """Plain data gets no columns for reasoning, tools and images. Reading starts again at a row with any."""
     try:
         return _stored(_batches(read(), plain=True))
     except _NotPlain:
@@ -39,7 +39,7 @@ def as_row(stored: Row) -> Row:
     if "tools" not in stored:
         return stored
     row = {side: [_with_arguments(_filled(turn), json.loads) for turn in stored[side]] for side in _SIDES}
-    return row | ({"tools": json.loads(stored["tools"])} if stored["tools"] else {})
+    return row | _filled({"tools": stored["tools"] and json.loads(stored["tools"]), "images": stored["images"]})
 
 
 def _filled(fields: dict[str, Any]) -> dict[str, Any]:
@@ -64,13 +64,19 @@ def _batches(rows: Iterator[Row], plain: bool) -> Iterator[Any]:
     call = pyarrow.struct({"id": text, "type": text, "function": pyarrow.struct({"name": text, "arguments": text})})
     more = {} if plain else {**dict.fromkeys(_MORE_TEXTS, text), "tool_calls": pyarrow.list_(call)}
     turns = pyarrow.list_(pyarrow.struct({"role": text, "content": text, **more}))
-    schema = pyarrow.schema(dict.fromkeys(_SIDES, turns) | ({} if plain else {"tools": text}))
+    schema = pyarrow.schema(
+        dict.fromkeys(_SIDES, turns) | ({} if plain else {"tools": text, "images": pyarrow.list_(text)})
+    )
     while batch := list(islice(rows, 500)):
         for row in batch:
             if not plain:
                 row |= {side: [_with_arguments(turn, dumped) for turn in row[side]] for side in _SIDES}
                 row["tools"] = dumped(row["tools"]) if row.get("tools") else None
-            elif row.get("tools") or not all(_MORE.isdisjoint(turn) for side in _SIDES for turn in row[side]):
+            elif (
+                row.get("tools")
+                or row.get("images")
+                or not all(_MORE.isdisjoint(turn) for side in _SIDES for turn in row[side])
+            ):
                 raise _NotPlain
         yield pyarrow.RecordBatch.from_pylist(batch, schema)
 

@@ -7,6 +7,7 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from nbkit.data.formats.reader import ExampleReader
+from nbkit.data.images.marks import files_in, with_placeholders
 from nbkit.data.pair_tables import as_dataset, as_row
 from nbkit.data.report import Drop, describe_drops
 from nbkit.errors import DataError
@@ -19,8 +20,9 @@ if TYPE_CHECKING:
 class Pairs:
     """`pairs[i]` is {"prompt": messages, "chosen": messages, "rejected": messages}, and `dataset` holds them all.
 
-    A row that defines tools also has "tools". `rows` is each pair's row in its source. `dropped` counts the rows left
-    out, by reason, and `dropped_rows` names up to 1,000 of each. `pairs + other` joins two sources.
+    A row that defines tools also has "tools". One with images has their paths in "images", and <image> in their places.
+    `rows` is each pair's row in its source. `dropped` counts the rows left out, by reason,
+    and `dropped_rows` names up to 1,000 of each. `pairs + other` joins two sources.
     """
 
     def __init__(self, dataset: "datasets.Dataset", rows: list[int], reader: ExampleReader) -> None:
@@ -76,7 +78,12 @@ class Pairs:
 
 
 def load_pairs(
-    source: Any, split: str | None = None, columns: Mapping[str, Any] | None = None, *, max_samples: int | None = None
+    source: Any,
+    split: str | None = None,
+    columns: Mapping[str, Any] | None = None,
+    *,
+    max_samples: int | None = None,
+    fetch_images: bool = False,
 ) -> Pairs:
     """Load a file, a folder, a Hub id (owner/name or owner/name:config), a Dataset, a DataFrame or a list of dicts.
 
@@ -84,13 +91,19 @@ def load_pairs(
     recognised. In unpaired data with labels, each row has one answer, on the side that its label says.
     """
     source = list(source) if isinstance(source, Iterator) else source  # it may be read twice
-    reader = ExampleReader(source, split, columns, max_samples, "labels")  # which pairs give too
+    reader = ExampleReader(source, split, columns, max_samples, "labels", fetch_images)  # which pairs give too
     rows: list[int] = []
 
     def read() -> Iterator[dict[str, Any]]:
         rows.clear()
         for example in reader:
             rows.append(example.row)
-            yield dict(zip(("prompt", "chosen", "rejected"), example.columns, strict=True), tools=example.tools)
+            row: dict[str, Any] = dict(
+                zip(("prompt", "chosen", "rejected"), example.columns, strict=True), tools=example.tools
+            )
+            if images := files_in(example.prompt):
+                asked = [{**turn, "content": with_placeholders(turn["content"])} for turn in example.prompt]
+                row |= {"prompt": asked, "images": images}
+            yield row
 
     return Pairs(as_dataset(read), rows, reader)

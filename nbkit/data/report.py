@@ -36,6 +36,14 @@ class Limit(NamedTuple):
     over: int  # how many pairs are longer
 
 
+class Thumbnail(NamedTuple):
+    row: int
+    width: int  # of the file
+    height: int
+    tokens: int
+    jpeg: str  # in base64
+
+
 class Span(NamedTuple):
     text: str
     scored: bool
@@ -61,7 +69,10 @@ class DataReport:
     longest: list[LongRow] = field(default_factory=list)
     limits: list[Limit] = field(default_factory=list)
     chosen_longer: float | None = None  # the share of pairs whose chosen answer is the longer
-    holding: dict[str, int] = field(default_factory=dict)  # "reasoning", "tools": how many rows have it
+    holding: dict[str, int] = field(default_factory=dict)  # "reasoning", "tools", "images": how many rows have it
+    image_count: int = 0  # different ones
+    image_tokens: dict[str, int] = field(default_factory=dict)  # of one: "min", "50%", "max"
+    thumbnails: list[Thumbnail] = field(default_factory=list)
     sample_row: int = 0
     sample: dict[str, list[Span]] = field(default_factory=dict)  # "chosen", "rejected": the whole sequence of each
     warnings: list[str] = field(default_factory=list)
@@ -89,12 +100,13 @@ class DataReport:
         noun = "pair" if self.paired else "example"
         use = f": {self.train_count:,} to train on, {self.eval_count:,} held out" if self.unit == "tokens" else ""
         use += f" from {self.eval_source}" if self.eval_source else ""
-        lengths = ", ".join(f"{name} {length:,}" for name, length in self.percentiles.items())
         lines = [
             f"{counted(self.kept_count, noun)} from {self.source} ({self.layout}){use}.",
-            f"Length in {self.unit}: {lengths}.",
+            f"Length in {self.unit}: {_figures(self.percentiles)}.",
         ]
         lines += [f"With {what}: {counted(total, 'row')}." for what, total in self.holding.items()]
+        if self.image_count:
+            lines.append(f"Tokens of {counted(self.image_count, 'image')}: {_figures(self.image_tokens)}.")
         if self.dropped:
             lines.append(f"Dropped {self.dropped_count:,}: {describe_drops(self.dropped)}.")
         if self.cut_count:
@@ -128,6 +140,10 @@ class DataReport:
             f"{low:>9,} - {high:<9,} {'█' * -(-total * _BAR_WIDTH // max(tallest, 1)):<{_BAR_WIDTH}} {total:,}"
             for low, high, total in self.histogram
         ]
+
+
+def _figures(lengths: dict[str, int]) -> str:
+    return ", ".join(f"{name} {length:,}" for name, length in lengths.items())
 
 
 def describe_rows(rows: list[int], total: int) -> str:

@@ -55,6 +55,18 @@ inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, ret
 print(tokenizer.decode(model.generate(**inputs, max_new_tokens=256)[0]))
 ```"""
 
+_USAGE_WITH_IMAGES = """\
+```python
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+name = {name}  # this folder, or its id on the Hub
+processor = AutoProcessor.from_pretrained(name)
+model = AutoModelForImageTextToText.from_pretrained(name)
+content = [{{"type": "image", "path": "photo.jpg"}}, {{"type": "text", "text": "What is this?"}}]
+options = {{"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}}
+inputs = processor.apply_chat_template([{{"role": "user", "content": content}}], **options)
+print(processor.decode(model.generate(**inputs, max_new_tokens=256)[0]))
+```"""
 _GGUF_USAGE = f"""\
 ```sh
 ollama create tuned -f Modelfile && ollama run tuned
@@ -74,7 +86,7 @@ def model_card(folder: RunFolder, name: str, format: str, base: str | None) -> s
     base = public_name(base or files.name)
     header: dict[str, Any] = {
         "library_name": {"adapter": "peft", "gguf": "gguf"}.get(format, "transformers"),
-        "pipeline_tag": "text-generation",
+        "pipeline_tag": "image-text-to-text" if files.images else "text-generation",
         "tags": ["nbkit", config.method],
     }
     if "/" in base:  # the Hub refuses a card whose base is not one of its ids
@@ -86,9 +98,7 @@ def model_card(folder: RunFolder, name: str, format: str, base: str | None) -> s
         f"# {_escaped(name)}",
         _introduction(config, files, base, format),
         "## Use",
-        _GGUF_USAGE
-        if format == "gguf"
-        else _USAGE.format(imports=_IMPORTS[format], loader=_LOADERS[format], name=json.dumps(name)),
+        _usage(format, name, files.images),
         "## Results",
         *_results(folder),
         "## Data",
@@ -97,6 +107,13 @@ def model_card(folder: RunFolder, name: str, format: str, base: str | None) -> s
         _table(("Setting", "Value"), _settings(folder, config)),
     ]
     return redact("\n\n".join(parts)) + "\n"
+
+
+def _usage(format: str, name: str, images: bool) -> str:
+    if format == "gguf":
+        return _GGUF_USAGE
+    usage = _USAGE_WITH_IMAGES if images else _USAGE
+    return usage.format(imports=_IMPORTS[format], loader=_LOADERS[format], name=json.dumps(name))
 
 
 def _introduction(config: Config, files: ModelFiles, base: str, format: str) -> str:

@@ -13,6 +13,11 @@ from nbkit.store.folder import RunFolder
 from nbkit.system.files import read_json
 from nbkit.training.records import result_chat
 
+_LEFT_OUT = {
+    "tools": "The Modelfile's template has no tool calls. `llama-server --jinja` uses the whole one, in the GGUF file.",
+    "images": "The GGUF file has no vision tower. Training left it as it was, so use the base model's mmproj file.",
+}
+
 
 def convert(folder: RunFolder, merged: Path, draft: Path, conversion: Conversion) -> list[str]:
     """Returns warnings."""
@@ -26,11 +31,8 @@ def convert(folder: RunFolder, merged: Path, draft: Path, conversion: Conversion
     if quantizer:
         say(f"quantising to {conversion.quantization}")
         _run(quantizer, first, draft / GGUF_FILE, conversion.quantization)
-    if DataReport.load(folder.report_file).holding.get("tools"):
-        return [
-            "The Modelfile's template has no tool calls. `llama-server --jinja` uses the whole one, in the GGUF file."
-        ]
-    return []
+    holding = DataReport.load(folder.report_file).holding
+    return [warning for what, warning in _LEFT_OUT.items() if holding.get(what)]
 
 
 def _run(*command: str | Path) -> None:

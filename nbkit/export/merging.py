@@ -39,7 +39,7 @@ def merge(folder: RunFolder, draft: Path, base: str | None, precision: str) -> d
     if config.lora_r:
         source = _unquantised_base(folder, base)
         weights = BaseFiles(source)
-        skeleton = _skeleton(source, config.trust_remote_code)
+        skeleton = _skeleton(source, config.trust_remote_code, ModelFiles.load(folder.base_file).images)
         updates = plan_updates(folder.adapter, skeleton, weights)
         if precision == "auto" and any(weights.entries[name].dtype != torch.float32 for name in updates):
             fits_fp16 = not (Settings.load(folder.settings_file).wide or may_overflow(skeleton))
@@ -138,8 +138,9 @@ def _unquantised_base(folder: RunFolder, base: str | None) -> Path:
     return (files if base is None else locating.with_weights(files)).model
 
 
-def _skeleton(source: Path, trust_remote_code: bool) -> Any:
-    return unloaded_model(AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code), trust_remote_code)
+def _skeleton(source: Path, trust_remote_code: bool, images: bool) -> Any:
+    model_config = AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
+    return unloaded_model(model_config, trust_remote_code, images)
 
 
 def _name(dtype: torch.dtype) -> str:

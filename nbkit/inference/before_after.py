@@ -1,7 +1,9 @@
 """Loading the two sides of a run, the model that it started from and the one that it made, in the same way."""
 
 import gc
+from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,23 +11,27 @@ import transformers
 from transformers import GenerationConfig
 
 from nbkit.config import Config
+from nbkit.data.example import Tokens
 from nbkit.data.tokenize.templates import load_chat
-from nbkit.errors import RunError
+from nbkit.errors import DataError, RunError
 from nbkit.inference.generation import Side
 from nbkit.model import adapters, locating
 from nbkit.model.loading import context_length, load_model, read_model_config, unloaded_model
 from nbkit.model.locating import ModelFiles
 from nbkit.model.precision import DTYPES, autocast
+from nbkit.model.structure import text_decoder
 from nbkit.model.wide import may_overflow
 from nbkit.settings import Settings
 from nbkit.store.folder import RunFolder
 from nbkit.store.inputs import as_started
+from nbkit.store.run_images import IMAGES
 from nbkit.store.saved_scores import result_digests
 from nbkit.system.digests import value_digest
 from nbkit.system.files import read_json
 from nbkit.training import collectives
 from nbkit.training.records import result_chat
 from nbkit.training.reporter import Reporter
+from nbkit.training.vision import Vision
 
 _WEIGHTS_SHARE = 0.75  # of a card, beyond which answers would have no room
 
@@ -57,7 +63,8 @@ class Models:
     A run's base includes an adapter that it continued, as DPO's reference does.
     """
 
-    def __init__(self, subject: RunFolder | Config, device: torch.device | None = None) -> None:
+    def __init__(self, subject: RunFolder | Config, device: torch.device | None = None, images: bool = False) -> None:
+        """`images` says that a model which is not a run will be shown some."""
         transformers.logging.disable_progress_bar()
         self.device = device or collectives.device()
         self._model: Any = None
@@ -65,10 +72,11 @@ class Models:
         if isinstance(subject, RunFolder):
             self._folder: RunFolder | None = subject
             self.config, self._files = subject.config(), starting_files(subject)
-            self.settings, self.chat = Settings.load(subject.settings_file), result_chat(subject)
+            self.settings, self.chat = Settings.load(subject.settings_file), result_chat(subject, self._files.model)
             self.stops = read_json(subject.result() / "generation_config.json")["eos_token_id"]
         else:
-            self._folder, self.config, self._files = None, subject, locating.with_weights(locating.locate(subject))
+            self._folder, self.config = None, subject
+            self._files = replace(locating.with_weights(locating.locate(subject)), images=images)
             self.settings, self.chat = (
                 self._own_settings(),
                 load_chat(subject, self._files.tokenizer, self._files.model),
@@ -84,6 +92,20 @@ class Models:
         """Of all that decides what a side computes."""
         tuned = result_digests(self._folder) if self._folder and side == "tuned" else None
         return value_digest([self._files.identity, tuned, self.settings.arithmetic, self.device.type])
+
+    @property
+    def base_dir(self) -> Path:
+        return self._files.model
+
+    def vision(self, model: Any, examples: Iterable[Tokens]) -> Vision | None:
+        """For a loaded model, if any of the examples has an image."""
+        if not any(example.images for example in examples):
+            return None
+        home = self._folder.data / IMAGES if self._folder else None
+        found = Vision(model, self.chat.images, self.settings, str(self._files.identity), self.device, home)
+        if found.whole is text_decoder(model):
+            raise DataError("This run was trained on text, without the model's vision tower. Leave the images out.")
+        return found
 
     def load(self, side: Side) -> Any:
         if self._loaded != side:

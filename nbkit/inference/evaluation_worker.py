@@ -26,7 +26,7 @@ from nbkit.training.batches import deal, micro_batches
 from nbkit.training.packed.attention import packed_attention_in
 from nbkit.training.packed.fused_lora import fused_lora_in
 from nbkit.training.packed.packed_scorer import PackedScorer
-from nbkit.training.packed.probe import why_not_packable
+from nbkit.training.packed.probe import why_not_packable, why_not_with_images
 from nbkit.training.records import as_records, prompt_key, with_texts
 from nbkit.training.reference import ScoreCache
 from nbkit.training.scorers import PlainScorer, Scorer
@@ -35,7 +35,7 @@ from nbkit.training.scorers import PlainScorer, Scorer
 def score(folder: RunFolder, given: dict[str, Any] | None) -> dict[str, Any]:
     """This rank's share of the held-out pairs, or of the data that `given` names in Config's fields."""
     models = Models(folder)
-    examples, notes = _tokenize(folder, given, models.context) if given else (held_out_examples(folder.data), [])
+    examples, notes = _tokenize(folder, given, models) if given else (held_out_examples(folder.data), [])
     examples = deal(examples, collectives.world_size())[collectives.rank()]
     base, tuned = (_scores(models, side, examples) for side in SIDES)
     return {"records": with_texts(as_records(examples, base, tuned), examples, models.chat), "notes": notes}
@@ -45,7 +45,7 @@ def _scores(models: Models, side: Side, examples: list[Tokens]) -> list[float]:
     """Cached apart from training's reference scores, whose last digits would otherwise depend on them."""
     cache = ScoreCache(cache_dir(f"scores/{models.identity(side)}"))
     if waiting := [example for example in examples if example not in cache]:
-        with _scorer(models, side, max(example.longest for example in waiting)) as scorer:
+        with _scorer(models, side, waiting) as scorer:
             batches, done = micro_batches(waiting, models.settings), 0
             while batches:
                 say(f"scoring the {side} model, {done / len(waiting):.0%}")
@@ -61,16 +61,22 @@ def _scores(models: Models, side: Side, examples: list[Tokens]) -> list[float]:
 
 
 @contextlib.contextmanager
-def _scorer(models: Models, side: Side, longest: int) -> Iterator[Scorer]:
+def _scorer(models: Models, side: Side, examples: list[Tokens]) -> Iterator[Scorer]:
     """The run's own, unless the model lies on several cards or this data is longer than it can pack."""
     model, settings = models.load(side), models.settings
-    if settings.engine != "packed" or models.spread or why_not_packable(model, settings, longest):
+    vision, longest = models.vision(model, examples), max(example.longest for example in examples)
+    if (
+        settings.engine != "packed"
+        or models.spread
+        or why_not_packable(model, settings, longest)
+        or (vision and why_not_with_images(model, settings, vision, examples))
+    ):
         with torch.no_grad():
-            yield PlainScorer(model, model.device)
+            yield PlainScorer(model, model.device, vision)
         return
     packed = PackedScorer(model, settings.precision)
     with torch.no_grad(), packed_attention_in(model, settings.rows), fused_lora_in(model):
-        yield lambda examples: packed(examples, shared=settings.rows == "shared").answers
+        yield lambda examples: packed(examples, shared=settings.rows == "shared", vision=vision).answers
 
 
 def _finite(batch: list[Tokens], scores: torch.Tensor) -> torch.Tensor:
@@ -84,18 +90,26 @@ def _finite(batch: list[Tokens], scores: torch.Tensor) -> torch.Tensor:
     return scores
 
 
-def _tokenize(folder: RunFolder, given: dict[str, Any], context: int | None) -> tuple[list[Tokens], list[str]]:
+def _tokenize(folder: RunFolder, given: dict[str, Any], models: Models) -> tuple[list[Tokens], list[str]]:
     """With the run's template and length limit, and whatever the run's method was."""
     say("reading the data")
     trained, result = folder.config(), folder.result()
-    kept = ("model", "trust_remote_code", "max_length", "overlong", "chat_template_kwargs")
+    kept = (
+        "model",
+        "trust_remote_code",
+        "max_length",
+        "overlong",
+        "chat_template_kwargs",
+        "max_image_tokens",
+        "fetch_images",
+    )
     config = Config(**given, eval_fraction=0, **{name: getattr(trained, name) for name in kept})
-    reader = ExampleReader(config.data, config.split, config.columns, config.max_samples, None)
+    reader = ExampleReader(config.data, config.split, config.columns, config.max_samples, None, config.fetch_images)
     next(iter(reader))
     has_preferences = reader.layout.paired or reader.layout.shape == "labelled"
     config = config.replace(method=method_taking("labels" if has_preferences else "answers"))
     with tempfile.TemporaryDirectory(prefix="nbkit-") as scratch:
-        report = prepare_data(config, result, result, context, Path(scratch))
+        report = prepare_data(config, result, result, models.context, Path(scratch), models.base_dir)
         rows = examples_in(load_split(Path(scratch), "train")[:])
     notes = list(report.warnings)
     if report.dropped:
@@ -107,6 +121,5 @@ def _tokenize(folder: RunFolder, given: dict[str, Any], context: int | None) -> 
 
 def _count_trained_on(folder: RunFolder, rows: list[Tokens]) -> int:
     train = load_split(folder.data, "train")
-    batches = train.select_columns("prompt_ids").iter(1000) if train else ()
-    known = {prompt_key(ids) for batch in batches for ids in batch["prompt_ids"]}
-    return sum(prompt_key(row.prompt) in known for row in rows)
+    known = {prompt_key(example) for batch in (train.iter(1000) if train else ()) for example in examples_in(batch)}
+    return sum(prompt_key(row) in known for row in rows)

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 from nbkit.config import Config
 from nbkit.data.example import Example
 from nbkit.data.formats.messages import Turns
+from nbkit.data.images.marks import for_users
 from nbkit.errors import ConfigError
 from nbkit.inference.prompts import read_prompts
 from nbkit.jobs.tasks import Task, Wait
@@ -70,7 +71,10 @@ class GenerationTask:
         self.task = Task(_WORKER, folder, self._prompts, sampling or Sampling(), SIDES, False, items=len(self._prompts))
 
     def answers(self) -> list[Generation]:
-        return [Generation(one.prompt, *sides) for one, sides in zip(self._prompts, _in_order(self.task), strict=True)]
+        return [
+            Generation(for_users(one.prompt), *sides)
+            for one, sides in zip(self._prompts, _in_order(self.task), strict=True)
+        ]
 
 
 def _in_order(task: Task) -> list[list[Answer]]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from nbkit.errors import ConfigError
@@ -16,10 +17,11 @@ def predict(
     folder: RunFolder, table: Any, columns: Mapping[str, Any] | None, into: str, sampling: Sampling, wait: Wait
 ) -> Any:
     is_dataset = hasattr(table, "add_column") and hasattr(table, "with_format")
+    home = Path(table) if isinstance(table, str | os.PathLike) else None
     table = table if is_dataset else _as_frame(table)
     if into in (table.column_names if is_dataset else table.columns):
         raise ConfigError(f'The table has a column `{into}` already. Name a new one, as in into="prediction".')
-    answers = [answer for (answer,) in ask(folder, read_prompts(table, columns), sampling, ["tuned"], wait)]
+    answers = [answer for (answer,) in ask(folder, read_prompts(table, columns, home), sampling, ["tuned"], wait)]
     if cut := sum(not answer.stopped for answer in answers):
         warn(f"{cut:,} of {len(answers):,} answers were cut off. Raise `max_new_tokens` to let them end.")
     texts = [answer.text for answer in answers]

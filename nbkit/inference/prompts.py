@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from nbkit.data import column_names
@@ -10,17 +11,22 @@ from nbkit.data.example import Conversation, Example
 from nbkit.data.formats.mapping import checked_mapping, named_columns
 from nbkit.data.formats.messages import Turns, as_messages
 from nbkit.data.formats.reader import ExampleReader
-from nbkit.data.readers.cells import BadValue, Cells, column_key
+from nbkit.data.images.image_files import BadImage
+from nbkit.data.images.marks import files_in, for_users, placed
+from nbkit.data.readers.cells import BadValue, Cells, column_key, plain
 from nbkit.data.readers.rows import read_rows
 from nbkit.data.row_log import Dropped, RowLog
 from nbkit.errors import DataError
 
-_PARTS = {*column_names.PROMPT, *column_names.SYSTEM, *column_names.MEDIA, "history", "tools"}
+_PARTS = {*column_names.PROMPT, *column_names.SYSTEM, *column_names.IMAGES, *column_names.MEDIA, "history", "tools"}
 _STAND_IN = "nbkit_answer"
 
 
-def read_prompts(prompts: Any, columns: Mapping[str, Any] | None = None) -> list[Conversation]:
-    """A `str` is a prompt, and a `Path` is a file of them."""
+def read_prompts(
+    prompts: Any, columns: Mapping[str, Any] | None = None, home: Path | None = None
+) -> list[Conversation]:
+    """A `str` is a prompt, and a `Path` is a file of them. `home` is the file that a table was read from."""
+    home = Path(prompts) if isinstance(prompts, os.PathLike) else home
     if isinstance(prompts, os.PathLike) or hasattr(prompts, "columns") or hasattr(prompts, "column_names"):
         prompts = table_rows(prompts)
     listed = [prompts] if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable) else list(prompts)
@@ -29,7 +35,7 @@ def read_prompts(prompts: Any, columns: Mapping[str, Any] | None = None) -> list
     if all(map(_is_message, listed)):
         listed = [listed]  # one conversation
     if all(isinstance(item, Mapping) for item in listed):
-        return _from_rows(listed, columns)
+        return _from_rows(listed, columns, home and (home if home.is_dir() else home.absolute().parent))
     return [_alone(number, prompt, columns) for number, prompt in enumerate(listed, 1)]
 
 
@@ -39,7 +45,7 @@ def table_rows(table: Any) -> list[Cells]:
 
 def as_given(prompt: Turns) -> str | Turns:
     """For a user's function: a lone question as its text."""
-    return prompt[0]["content"] if len(prompt) == 1 and isinstance(prompt[0]["content"], str) else prompt
+    return prompt[0]["content"] if len(prompt) == 1 and not files_in(prompt) else for_users(prompt)
 
 
 def _is_message(item: Any) -> bool:
@@ -51,12 +57,15 @@ def _alone(number: int, prompt: Any, columns: Mapping[str, Any] | None) -> Conve
         return replace(_from_rows([prompt], columns)[0], row=number)
     try:
         turns = as_messages(
-            list(prompt) if isinstance(prompt, Sequence) and not isinstance(prompt, str) else prompt, "user"
+            plain(list(prompt) if isinstance(prompt, Sequence) and not isinstance(prompt, str) else prompt), "user"
         )
+        turns = placed(turns, [], None, fetch=False)
     except BadValue as error:
         raise DataError(f"Prompt {number} {error}") from None
     except Dropped:
         turns = []
+    except BadImage as error:
+        raise DataError(f"Prompt {number}: the image {error}") from None
     if not any(turn["content"].strip() for turn in turns):
         raise DataError(f"Prompt {number} is empty. Fill it in or remove it.")
     if turns[-1]["role"] == "assistant":
@@ -64,9 +73,9 @@ def _alone(number: int, prompt: Any, columns: Mapping[str, Any] | None) -> Conve
     return Example(turns, (), (), number)
 
 
-def _from_rows(rows: list[Any], columns: Mapping[str, Any] | None) -> list[Conversation]:
+def _from_rows(rows: list[Any], columns: Mapping[str, Any] | None, folder: Path | None = None) -> list[Conversation]:
     """Read as training data is, so that the same columns give the same prompt. A conversation loses its last answer."""
-    parts = ("prompt", "system", "input", "history", "tools", "ignore")
+    parts = ("prompt", "system", "input", "history", "tools", "images", "ignore")
     mapping = {key: name for key, name in checked_mapping(columns).items() if key in parts}
     names = list(dict.fromkeys(name for row in rows for name in row))
     if "prompt" not in mapping and not {*map(column_key, names)} & {*column_names.PROMPT}:
@@ -79,6 +88,7 @@ def _from_rows(rows: list[Any], columns: Mapping[str, Any] | None) -> list[Conve
     wanted = _PARTS | {name.partition(".")[0] for name in named_columns(mapping)}
     asked = [{name: row[name] for name in row if column_key(name) in wanted} | {_STAND_IN: "?"} for row in rows]
     reader = ExampleReader(asked, None, mapping | {"completion": _STAND_IN}, None, "answers")
+    reader.folder = folder
     try:
         found = list(reader)
     except DataError:

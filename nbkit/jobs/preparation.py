@@ -7,14 +7,16 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from nbkit.config import Config, has_first_defaults
+from nbkit.data.images.processing import ImageProcessing
 from nbkit.data.report import DataReport
 from nbkit.data.tokenize.prepare import prepare_data
-from nbkit.data.tokenize.prepared import all_lengths, largest_id, load_split
+from nbkit.data.tokenize.prepared import all_lengths, all_pictures, largest_id, load_split
 from nbkit.errors import ConfigError
 from nbkit.model import locating
-from nbkit.model.loading import context_length, read_model_config
+from nbkit.model.loading import context_length, read_model_config, unloaded_model
 from nbkit.model.locating import ModelFiles
 from nbkit.planning import machines
+from nbkit.planning.images import Images
 from nbkit.planning.machines import Machine
 from nbkit.planning.plan import Plan
 from nbkit.planning.planner import Planner, basis
@@ -24,6 +26,7 @@ from nbkit.store import checkpoints, inputs, integrity, trust
 from nbkit.store.event_log import EventWriter
 from nbkit.store.events import Phase
 from nbkit.store.folder import RunFolder
+from nbkit.store.run_images import has_images, keep_images
 from nbkit.system.digests import file_digests
 from nbkit.system.gpus import read_gpus
 from nbkit.system.inventories import contents, inventory, replacing
@@ -42,6 +45,7 @@ def prepare(folder: RunFolder, events: EventWriter, ranks: int) -> None:
     if damage := integrity.token_damage(folder):  # otherwise it keeps its tokens, and needs the source no more
         _write_tokens(folder, config, files, model_config, events, damage[0])
 
+    files = replace(files, images=has_images(folder.data))
     _settle(folder, config, files, model_config, _this_machine(folder, ranks), events)
 
     events.write(Phase("downloading" if files.revision else "loading"))
@@ -65,6 +69,7 @@ def _write_tokens(
     with replacing(folder.data, folder.owner, lambda text: events.note(text, "warning")) as draft:
         with inputs.held_still(config) as read:
             tokenize(config, files, model_config, draft)
+        keep_images(draft)
         same = all(header.get(name, value) == value for name, value in read.items())
         ids = file_digests({name: file for name, file in contents(draft).items() if file.suffix == ".arrow"})
         if begun and not (same and ids.items() <= (earlier or ids).items()):
@@ -85,10 +90,16 @@ def planner_for(config: Config, files: ModelFiles, model_config: Any, data: Path
     """If the data uses a token that the model lacks, it grows to the tokenizer's size, as PEFT's loaders expect."""
     examples = Examples(load_split(data, "train"), config)
     steps, survey = total_steps(config, len(examples)), _survey(examples, data)
-    if largest_id(data) < model_config.get_text_config().vocab_size:
-        return Planner(config, files, model_config, steps=steps, survey=survey)
-    tokenizer = AutoTokenizer.from_pretrained(data / "tokenizer", trust_remote_code=config.trust_remote_code)
-    return Planner(config, files, model_config, len(tokenizer), steps, survey)
+    vocabulary, images, trusted = 0, None, config.trust_remote_code
+    if largest_id(data) >= model_config.get_text_config().vocab_size:
+        vocabulary = len(AutoTokenizer.from_pretrained(data / "tokenizer", trust_remote_code=trusted))
+    if any(pictures := all_pictures(data)):
+        least = ImageProcessing(files.model, trusted, None).least_tokens
+        files, images = (
+            replace(files, images=True),
+            Images.of(pictures, least, unloaded_model(model_config, trusted, True)),
+        )
+    return Planner(config, files, model_config, vocabulary, steps, survey, images)
 
 
 def _survey(examples: Examples, data: Path) -> Survey:

@@ -23,7 +23,8 @@ IMAGE = {
     "accelerate": "1.14", "aiohttp": "3.11", "babel": "2.16", "charset-normalizer": "3.4", "cloudpickle": "3.1",
     "datasets": "4.0", "dill": "0.3.8", "filelock": "3.16", "fsspec": "2025.3.0", "httpx": "0.28",
     "huggingface-hub": "1.5", "ipython": "7.34", "ipywidgets": "7.7.1", "jinja2": "3.1", "multiprocess": "0.70.16",
-    "numpy": "2.0", "openpyxl": "3.1", "packaging": "24", "pandas": "2.2", "peft": "0.20", "psutil": "5.9.5",
+    "numpy": "2.0", "openpyxl": "3.1", "packaging": "24", "pandas": "2.2", "peft": "0.20", "pillow": "10.4",
+    "psutil": "5.9.5",
     "pyarrow": "18", "pydantic": "2.11", "pyyaml": "6.0.2", "requests": "2.32.3", "safetensors": "0.8",
     "tokenizers": "0.22", "tqdm": "4.67", "transformers": "5.15", "typing-extensions": "4.12", "xxhash": "3.5",
 }  # fmt: skip

@@ -13,11 +13,10 @@ import huggingface_hub
 from nbkit.config import Config, settings_with
 from nbkit.data.readers import local_files, sources
 from nbkit.data.readers.paths import check_source
-from nbkit.data.readers.rows import read_rows
 from nbkit.data.readers.text_files import open_bytes
 from nbkit.data.readers.validation_sets import file_beside, validation_set
-from nbkit.data.row_log import RowLog
 from nbkit.errors import ConfigError, DataError
+from nbkit.kaggle.image_rows import image_files, relocated_rows
 from nbkit.kaggle.mounts import INPUTS
 from nbkit.model import locating
 from nbkit.system.files import is_local, is_path
@@ -38,7 +37,9 @@ def pack(config: Config, archive: Path, mount: str, offline: bool, leave_out: Pa
     """
     with tempfile.TemporaryDirectory(prefix="nbkit-") as scratch:
         config, members = _weights(_with_template_text(config), mount, offline)
-        if beside := file_beside(config):
+        if (beside := file_beside(config)) and image_files(config, beside, None):  # the rows get another file's name
+            config = config.replace(eval_data=beside)
+        elif beside:
             members[f"data/{_unzipped(beside.name)}"] = beside
         for role in settings_with("source"):
             config, data = _data(config, role, mount, offline, Path(scratch) / role, leave_out)
@@ -102,14 +103,15 @@ def _data(
         return config, {}
     if isinstance(source, str):
         check_source(source)
-        if not is_local(source):
-            if not offline:
-                return config, {}
-            split = config.split if role == "data" else (validation_set(config) or (source, None))[1]
-            source = sources.store((row.cells for row in read_rows(source, split, RowLog())), scratch)
-            config = config.replace(split=None) if role == "data" else config
-    else:
-        source = sources.store(source, scratch)
+    on_hub = isinstance(source, str) and not is_local(source)
+    if on_hub and not offline:
+        return config, {}
+    source = source if isinstance(source, str) else str(sources.store(source, scratch))
+    split = config.split if role == "data" else (validation_set(config) or (source, None))[1]
+    if (images := image_files(config, source, split)) or on_hub:
+        rows = sources.store(relocated_rows(source, split, images), scratch / "rows")
+        changes = {role: f"{mount}/{role}/{rows.name}"} | ({"split": None} if role == "data" else {})
+        return config.replace(**changes), {f"{role}/{name}": file for file, name in {rows: rows.name, **images}.items()}
     path = Path(source).expanduser().resolve()
     if not path.is_dir():
         name = f"{role}/{_unzipped(path.name)}"
@@ -140,7 +142,9 @@ def _write(archive: Path, members: Members) -> None:
             member = zipfile.ZipInfo(name)
             member.external_attr = 0o100644 << 16
             member.compress_type = (
-                zipfile.ZIP_DEFLATED if name.partition("/")[0].endswith("data") else zipfile.ZIP_STORED
+                zipfile.ZIP_DEFLATED
+                if name.partition("/")[0].endswith("data") and "/images/" not in name
+                else zipfile.ZIP_STORED
             )
             try:
                 with open_bytes(path) as source, opened.open(member, "w", force_zip64=True) as target:

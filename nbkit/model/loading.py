@@ -44,7 +44,7 @@ def load_model(config: Config, settings: Settings, files: ModelFiles, dtype: tor
     if settings.quantization != "none" and not getattr(model_config, "quantization_config", None):
         options["quantization_config"] = quantization_config(settings, dtype)
     # On a GPU, transformers would swap in layers from the Hub, which fails offline and which no plan has seen.
-    model = model_class(model_config).from_pretrained(files.model, use_kernels=False, **options)
+    model = model_class(model_config, files.images).from_pretrained(files.model, use_kernels=False, **options)
     grow(model, settings.vocabulary)
     ready_for_training(model, dtype)
     if settings.wide:
@@ -52,10 +52,12 @@ def load_model(config: Config, settings: Settings, files: ModelFiles, dtype: tor
     return model
 
 
-def unloaded_model(model_config: Any, trust_remote_code: bool) -> Any:
+def unloaded_model(model_config: Any, trust_remote_code: bool, images: bool = False) -> Any:
     """On the meta device."""
     with torch.device("meta"):
-        return model_class(model_config).from_config(copy.deepcopy(model_config), trust_remote_code=trust_remote_code)
+        return model_class(model_config, images).from_config(
+            copy.deepcopy(model_config), trust_remote_code=trust_remote_code
+        )
 
 
 def weight_dtype(config: Config, settings: Settings) -> torch.dtype:
@@ -63,7 +65,9 @@ def weight_dtype(config: Config, settings: Settings) -> torch.dtype:
     return DTYPES[settings.precision] if config.lora_r else torch.float32
 
 
-def model_class(model_config: Any) -> Any:
+def model_class(model_config: Any, images: bool = False) -> Any:
+    if images and type(model_config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
     remote = "AutoModelForCausalLM" in (getattr(model_config, "auto_map", None) or {})
     if remote or type(model_config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return transformers.AutoModelForCausalLM

@@ -30,6 +30,7 @@ class ModelFiles:
     identity: str | None = None  # a digest of the weights, once they are here
     digests: dict[str, str] = field(default_factory=dict)  # of each file behind it; release 0.1 only sampled them
     adapter_revision: str | None = None
+    images: bool = False  # whether the vision tower is needed, which some families leave out for text
 
     @property
     def tokenizer(self) -> Path:
@@ -80,6 +81,7 @@ def locate(config: Config, earlier: ModelFiles | None = None) -> ModelFiles:
             f"{name} has no config.json. `model` takes a transformers model; GGUF files cannot be trained."
         )
     files = ModelFiles(str(model), model) if is_local(name) else ModelFiles(name, model, revision=model.name)
+    files = replace(files, images=bool(earlier and earlier.images))
     if not adapter_name:
         return files
     adapter = _adapter(adapter_name, adapter_revision)

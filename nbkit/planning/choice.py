@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from nbkit.config import method_of
+from nbkit.config import method_of, resolved
 from nbkit.errors import ConfigError, NotPackable, field_error
 from nbkit.planning.footprint import Case
 from nbkit.planning.limits import check_shardable, check_trl, why_not_packed
@@ -86,8 +86,12 @@ def _placements(case: Case) -> Iterator[Settings]:
 def _engine(case: Case) -> Any:
     config = case.config
     reason = '`engine="trl"` is set' if config.engine == "trl" else why_not_packed(config)
+    if case.images and resolved(config).train_on_prompt:
+        raise field_error("train_on_prompt", "would have the model predict its images. Set it to False.")
     if not reason:
         return "packed"
+    if case.images:
+        raise field_error("engine", f"has to be packed for images, and cannot be here: {reason}.")
     if not method_of(config).trainer:
         raise field_error("method", f"is {config.method}, which TRL has no trainer for, and {reason}.")
     if config.engine == "packed":

@@ -49,6 +49,11 @@ def estimate(case: Case, settings: Settings, rates: Rates) -> Duration:
         every = evaluation_interval(config, settings, steps, epoch, int(data.tokens[:count].sum()), held_out)
         scored += held_out * (2 + ((steps - 1) // every if every else 0))
     seconds, flops = learning * tokens + scoring * scored
+    if case.images:  # the tower sees each once, but in plain rows with every answer of every pass
+        share = min((tokens + held_out) / data.tokens.sum(), 1)
+        repeats = 2 * (tokens + scored) / data.tokens.sum() * case.images.totals.sum()
+        matrix, attention = case.images.flops(share * case.images.distinct if settings.rows == "shared" else repeats)
+        seconds += (matrix / rates.matrix + attention / rates.attention) / settings.num_processes
     trained = case.model.trainable
     update = _UPDATE_BYTES * trained / rates.memory + 4 * trained * (settings.num_processes > 1) / rates.link
     return Duration(float(seconds + steps * update), steps, tokens, float(flops))

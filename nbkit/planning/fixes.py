@@ -16,6 +16,7 @@ from nbkit.planning.plan import Fix
 from nbkit.settings import PLANNED
 
 _LENGTH_STEP = 64
+_USUAL_IMAGE_TOKENS = 1024
 _CARD_GIB = (16, 24, 40, 48, 80, 141)
 _LEAST_HELD = 64 * MIB
 
@@ -49,11 +50,25 @@ def _without_trl(case: Case) -> Iterator[Fix]:
         yield Fix(changes, f"Remove {', '.join(others)} from `trainer_args`, so that the packed engine can run it.")
 
 
+def smaller_images(case: Case, works: Callable[[Case], bool]) -> Iterator[Fix]:
+    """The most tokens that work, as a power of two, and no more than most tasks can use."""
+    if not (images := case.images):
+        return
+    limits = sorted({max(_USUAL_IMAGE_TOKENS >> halvings, images.least) for halvings in range(6)}, reverse=True)
+    if most := next((most for most in limits if most < images.largest and works(case.with_image_tokens(most))), None):
+        changes, counts = {"max_image_tokens": most}, [count for listed in images.tokens for count in listed]
+        over = sum(count > most for count in counts)
+        yield Fix(changes, f"{as_setting(changes)}, which scales down {over:,} of {len(counts):,} images.")
+
+
 def shorter(case: Case, works: Callable[[Case], bool]) -> Iterator[Fix]:
+    yield from smaller_images(case, works)
+
     def fits(steps: int) -> bool:
         return works(replace(case, data=case.data.cut_to(steps * _LENGTH_STEP)))
 
-    if steps := largest(1, (case.data.longest - 1) // _LENGTH_STEP, fits):
+    uncut = int(case.images.totals.max()) * 4 // 3 if case.images else 0  # a cut never goes through an image
+    if steps := largest(uncut // _LENGTH_STEP + 1, (case.data.longest - 1) // _LENGTH_STEP, fits):
         changes, lengths = {"max_length": steps * _LENGTH_STEP}, case.data.sequences
         verb = "cuts" if case.config.overlong == "cut" else "drops"
         over = int((lengths > changes["max_length"]).sum())

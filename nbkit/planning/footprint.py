@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from nbkit.config import Config, method_of
 from nbkit.formatting import GIB
 from nbkit.model.locating import ModelFiles
 from nbkit.planning.anatomy import Anatomy, Load, Trace, Weights
+from nbkit.planning.images import Images
 from nbkit.planning.machines import CPU_RANK_BYTES, Machine
 from nbkit.planning.workload import Workload
 from nbkit.settings import PIECE_BYTES, Keeping, Mode, Settings
@@ -47,6 +48,14 @@ class Case:
     files: ModelFiles
     download: int  # bytes
     inherited: Mapping[str, Any] = field(default_factory=dict)  # settings that an earlier attempt has settled
+    images: Images | None = None
+
+    def with_image_tokens(self, most: int) -> "Case":
+        assert self.images is not None
+        images, lengths = self.images.scaled_to(most), self.data.lengths.copy()
+        saved = self.images.totals - images.totals
+        lengths[0] -= saved.repeat(lengths.shape[1] // len(saved))  # KTO has two examples for each pair
+        return replace(self, images=images, data=Workload(lengths, self.data.survey))
 
     def fits(self, settings: Settings, up_to: int | None = None) -> bool:
         needed, machine = self.footprint(settings, up_to), self.machine
@@ -61,7 +70,11 @@ class Case:
         ] or [({}, 0)]
         working = max((parts for parts, _ in passes), key=lambda parts: sum(parts.values()))
         resident = self._resident(settings)
-        moments = [resident | working, self._probing(settings, resident), self._loading(settings, resident)]
+        moments = [
+            resident | self._with_tower(settings, working),
+            self._probing(settings, resident),
+            self._loading(settings, resident),
+        ]
         sizes = max(moments, key=lambda parts: sum(parts.values()))
         parts = {name: round(size) for name, size in sizes.items() if size >= 1}
         offloaded = max(size for _, size in passes)
@@ -140,7 +153,25 @@ class Case:
         sizes = {name: size / shards for name, size in sizes.items()}
         sizes["weights"] += self._scale_bytes(model.whole, settings)  # each rank keeps them whole
         sizes["weights"] -= self._hosted_bytes(settings)
+        if self.images:  # and the vision tower
+            tower = Weights(linear=self.images.weights)
+            sizes["weights"] += self._frozen_bytes(tower, settings) * (1 - 1 / shards)
         return sizes
+
+    def _with_tower(self, settings: Settings, working: dict[str, float]) -> dict[str, float]:
+        """The tower sees one image before a shared row's pass, or all of a plain micro-batch's at its start."""
+        if not self.images:
+            return working
+        tokens = (
+            self.images.largest
+            if settings.rows == "shared"
+            else max(2 * self.images.totals.max(), settings.token_budget)
+        )
+        tower = {
+            "vision": self.images.peak(tokens, _VALUE_BYTES[settings.precision]),
+            "buffers": self._buffers(settings)[0],
+        }
+        return max(working, tower, key=lambda parts: sum(parts.values()))
 
     def _hosted_bytes(self, settings: Settings) -> int:
         return (

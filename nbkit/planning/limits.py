@@ -72,6 +72,8 @@ def _why_not(config: Config, settings: Settings, files: ModelFiles) -> str | Non
         return f"8-bit layers keep their own copy of each weight. Use 4-bit or unquantised weights, or {use_ddp}"
     if strategy == "zero3" and (settings.quantization == "4bit" or stored):
         return 'DeepSpeed does not split 4-bit weights. Use `strategy="fsdp"`, or unquantised weights'
+    if strategy == "zero3" and files.images:
+        return 'each rank needs the whole vision tower, which DeepSpeed would split. Use `strategy="fsdp"`'
     optimizer = config.trainer_args.get("optim", "adamw_torch")
     if optimizer not in _OPTIMIZERS[strategy]:
         return f"the {optimizer} optimiser cannot work on shards. Use {', '.join(_OPTIMIZERS[strategy])}, or {use_ddp}"

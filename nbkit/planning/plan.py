@@ -15,7 +15,7 @@ FORMAT_VERSION = 1
 # Each part of the peak, in the order in which it is drawn, with its letter in the text's bar.
 PARTS = {
     "weights": "W", "adapters": "L", "gradients": "G", "optimizer": "O",
-    "activations": "A", "head": "H", "reference": "R", "buffers": "B",
+    "activations": "A", "head": "H", "vision": "V", "reference": "R", "buffers": "B",
 }  # fmt: skip
 
 _BAR_WIDTH = 60

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,9 @@ from nbkit.methods import scaled_rate
 from nbkit.model.locating import ModelFiles, weight_files
 from nbkit.planning.choice import choose, least_peak
 from nbkit.planning.duration import estimate
-from nbkit.planning.fixes import find_fixes
+from nbkit.planning.fixes import find_fixes, smaller_images
 from nbkit.planning.footprint import Case
+from nbkit.planning.images import Images
 from nbkit.planning.machines import Machine
 from nbkit.planning.plan import PARTS, Plan
 from nbkit.planning.rates import rates_of
@@ -23,6 +25,8 @@ from nbkit.planning.tracing.examine import examine
 from nbkit.planning.workload import Survey, Workload
 from nbkit.settings import INHERITED, KEPT, Settings
 from nbkit.training.arguments import NEEDLESS
+
+_COSTLY_IMAGE = 4096  # tokens
 
 
 class Planner:
@@ -36,20 +40,20 @@ class Planner:
         vocabulary: int = 0,
         steps: int | None = None,
         survey: Survey | None = None,
+        images: Images | None = None,
     ) -> None:
         """`vocabulary` is the size that the embeddings have to grow to, if they do. `steps` is the run's length."""
         self._config, self._files, self._model_config, self._steps = config, files, model_config, steps
         self._survey = survey or Survey()
-        self._model = examine(config, model_config, files.adapter, vocabulary)
+        self._images, self._model = images, examine(config, model_config, files.adapter, vocabulary, files.images)
 
     def case(self, lengths: np.ndarray, machine: Machine) -> Case:
         files, size = self._files, self._model.file_bytes
         here = sum(path.stat().st_size for path in weight_files(files.model)) if machine.is_this_one else 0
         # A tenth is allowed for, since the checkpoint's size is an estimate.
         download = size - here if files.revision and here < 0.9 * size else 0
-        return Case(
-            self._config, self._model, Workload.of(lengths, self._config, self._survey), machine, files, download
-        )
+        data = Workload.of(lengths, self._config, self._survey)
+        return Case(self._config, self._model, data, machine, files, download, images=self._images)
 
     def plan(self, lengths: np.ndarray, machine: Machine, earlier: Settings | None = None, begun: bool = True) -> Plan:
         """With `earlier`, its engine and precision stay. If the run has `begun`, so does how the weights are held."""
@@ -85,7 +89,14 @@ class Planner:
         machine, needed, config = case.machine, case.footprint(settings), case.config
         if settings.rate:
             reasons["learning_rate"] = f"{settings.rate:g}: a 7B recipe's, scaled to this width and the run's length."
-        problems = _problems(case, settings)
+        problems, fixes = _problems(case, settings), []
+        if problems:
+            again = partial(
+                examine, model_config=self._model_config, vocabulary=settings.vocabulary, images=self._files.images
+            )
+            fixes = find_fixes(case, again, kept)
+        elif _images_are_the_cause(case) and not kept:  # it fits, but far more slowly than it could
+            fixes = list(smaller_images(case, lambda other: other.fits(choose(other))))
         return Plan(
             settings=settings,
             device_name=machine.name,
@@ -98,10 +109,12 @@ class Planner:
             download_bytes=case.download,
             reasons=reasons,
             problems=problems,
-            fixes=find_fixes(case, lambda other: examine(other, self._model_config, None, settings.vocabulary), kept)
-            if problems
-            else [],
-            warnings=[*case.model.warnings, *_warnings(case, settings)],
+            fixes=fixes,
+            warnings=[
+                *case.model.warnings,
+                *_warnings(case, settings),
+                *([f"{_image_cause(case)} {fixes[0].text}"] if fixes and not problems else []),
+            ],
             basis=basis(config, machine),
             least_bytes=least_peak(case, settings),
             session_seconds=time_limit(case),
@@ -145,6 +158,17 @@ def _warnings(case: Case, settings: Settings) -> Iterator[str]:
         yield f"The packed engine has no use for {', '.join(needless)} from `trainer_args`. The result is the same."
 
 
+def _images_are_the_cause(case: Case, least: int = _COSTLY_IMAGE) -> bool:
+    return bool(case.images and case.images.largest > least and 2 * case.images.totals.max() > case.data.longest)
+
+
+def _image_cause(case: Case) -> str:
+    assert case.images is not None
+    share = case.images.totals.max() / case.data.longest
+    most = case.images.largest
+    return f"Images are the main cost: one makes {most:,} tokens, and they fill {share:.0%} of the longest pair."
+
+
 def _problems(case: Case, settings: Settings) -> list[str]:
     machine, needed, problems = case.machine, case.footprint(settings), []
     if needed.peak > machine.capacity:
@@ -157,6 +181,8 @@ def _problems(case: Case, settings: Settings) -> list[str]:
         problems.append(
             f"The run needs {format_size(needed.host)} of host RAM, and {format_size(machine.ram)} is free."
         )
+    if problems and _images_are_the_cause(case, least=0):
+        problems.append(_image_cause(case))
     for what, size, free in case.disk_shortages():
         problems.append(f"{what} {format_size(size)} of disk, and {format_size(free)} is free.")
     return problems

@@ -17,6 +17,7 @@ from nbkit.model import locating
 from nbkit.model.identity import changed_files, tokenizer_files
 from nbkit.model.locating import ModelFiles
 from nbkit.store.folder import RunFolder
+from nbkit.store.run_images import changed_images
 from nbkit.system.digests import file_digests, stamp
 from nbkit.system.files import is_local
 from nbkit.system.inventories import INVENTORY, Warn, replacing
@@ -55,6 +56,7 @@ def changed_inputs(folder: RunFolder, config: Config) -> list[str]:
     """The local files, other than the data, that are not as the run read them, by names such as "model/config.json"."""
     folders, others = locating.local_folders(config), _other_files(config)
     changed = ModelFiles.load(folder.base_file).changes(folders) if folder.base_file.exists() else []
+    changed += [f"data/{name}" for name in changed_images(folder.data)]
     if (recorded := folder.header().get("inputs")) is not None:
         roles = {*folders, *(name.partition("/")[0] for name in others)}
         if not any(name.startswith("eval_data/") for name in recorded):  # it began without a validation file

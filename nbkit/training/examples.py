@@ -1,12 +1,13 @@
 """A prepared split as the examples that a method trains on."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbkit.config import Config, method_of
-from nbkit.data.example import Example, Tokens
+from nbkit.data.example import Tokens
 from nbkit.data.tokenize.prepared import examples_in, part_lengths
 
 
@@ -43,7 +44,10 @@ class Examples:
         # Cut, since the plan and the model's context allow for no longer sequence than the data has.
         return Drawn(
             examples,
-            [Example.of(one.prompt, other.answers[0][: self._longest - len(one.prompt)], []) for one, other in others],
+            [
+                replace(one, answers=(other.answers[0][: self._longest - len(one.prompt)],), ranks=(0,))
+                for one, other in others
+            ],
         )
 
     def _read(self, places: np.ndarray) -> list[Tokens]:
@@ -51,4 +55,4 @@ class Examples:
         if not self._labelled:
             return found
         sides = zip(found, self._sides[places].tolist(), strict=True)
-        return [Example(pair.prompt, (pair.columns[1 + side],), (side,), pair.row) for pair, side in sides]
+        return [replace(pair, answers=(pair.columns[1 + side],), ranks=(side,)) for pair, side in sides]

@@ -142,7 +142,9 @@ class Passes:
         self._current = batch
         self.session.reporter.pulse()
         shared = self.settings.rows == "shared"
-        return self.weights.scorer(batch, wanted=wanted or self.objective.wanted, shared=shared)
+        return self.weights.scorer(
+            batch, wanted=wanted or self.objective.wanted, shared=shared, vision=self.session.vision
+        )
 
     def _keeping(self, batch: Sequence[Tokens]) -> contextlib.AbstractContextManager[None]:
         return keeping_in(self.model, self.settings.keeping_for(size_of(batch, self.settings)), self.settings.stock)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from pathlib import Path
 
 from nbkit.config import Config
 from nbkit.data.example import Tokens
@@ -17,7 +18,7 @@ def as_records(examples: Sequence[Tokens], base: Sequence[float], tuned: Sequenc
     return [
         {
             "row": example.row,
-            "group": prompt_key(example.prompt),
+            "group": prompt_key(example),
             "tokens": {side: len(answer) for side, answer in example.sides.items()},
             "base": {side: next(before) for side in example.sides},
             "tuned": {side: next(after) for side in example.sides},
@@ -41,13 +42,13 @@ def with_texts(records: list[Record], examples: Sequence[Tokens], chat: Chat) ->
     return [record | {"text": texts(example)} for record, example in zip(records, examples, strict=True)]
 
 
-def result_chat(folder: RunFolder) -> Chat:
-    """The result's tokenizer has the run's overrides in it already."""
-    config, result = folder.config(), folder.result()
-    return load_chat(
-        Config(model=config.model, data="none", trust_remote_code=config.trust_remote_code), result, result
-    )
+def result_chat(folder: RunFolder, model_dir: Path | None = None) -> Chat:
+    """The result's tokenizer has the run's overrides in it already. Images need the base, in `model_dir`."""
+    trained, result = folder.config(), folder.result()
+    kept = {name: getattr(trained, name) for name in ("model", "trust_remote_code", "max_image_tokens")}
+    return load_chat(Config(data="none", **kept), result, result, model_dir)
 
 
-def prompt_key(ids: list[int]) -> str:
-    return hashlib.blake2b(repr(ids).encode(), digest_size=8).hexdigest()
+def prompt_key(example: Tokens) -> str:
+    prompt = [*example.prompt, *(picture.key for picture in example.images)]
+    return hashlib.blake2b(repr(prompt).encode(), digest_size=8).hexdigest()

@@ -28,7 +28,9 @@ class ScoreCache(SharedCache):
 
 
 def _key(example: Tokens) -> str:
-    return hashlib.blake2b(repr(list(example.columns)).encode(), digest_size=16).hexdigest()
+    return hashlib.blake2b(
+        repr([*example.columns, *(picture.key for picture in example.images)]).encode(), digest_size=16
+    ).hexdigest()
 
 
 class StartingWeights:

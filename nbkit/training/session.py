@@ -21,6 +21,7 @@ from nbkit.store.progress import Progress
 from nbkit.system.files import remove_folder
 from nbkit.training import collectives
 from nbkit.training.reporter import Reporter, Restart
+from nbkit.training.vision import Vision
 
 _FIRST_SAVE_SECONDS = 5.0  # the guess until a save has been timed
 
@@ -37,6 +38,7 @@ class Session:
         self.draft = folder.checkpoints / ".draft"  # where the ranks write the next checkpoint
         self.resumed: Checkpoint | None = collectives.gather(self._find_checkpoint() if self.leader else None)[0]
         self.stopped = False
+        self.vision: Vision | None = None  # once the model is loaded, if the data has images
         self.saves_embeddings = bool(self.settings.vocabulary)  # beside the adapter, since the base's are not the same
         self._deadline = deadline
         self._elapsed = self.resumed.elapsed if self.resumed else 0.0

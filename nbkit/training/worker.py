@@ -6,7 +6,8 @@ from typing import Any
 import transformers
 
 from nbkit.config import Config
-from nbkit.data.tokenize.prepared import examples_in, load_split, sequence_lengths
+from nbkit.data.images.processing import ImageProcessing
+from nbkit.data.tokenize.prepared import examples_in, load_split, pictured_examples, sequence_lengths
 from nbkit.errors import ConfigError, RunError
 from nbkit.model.adapters import make_trainable
 from nbkit.model.loading import load_base, read_model_config
@@ -16,9 +17,10 @@ from nbkit.settings import Settings
 from nbkit.store import checkpoints
 from nbkit.store.events import Outcome
 from nbkit.store.folder import RunFolder
+from nbkit.store.run_images import IMAGES
 from nbkit.training import collectives, loop, out_of_memory
 from nbkit.training.arguments import packed_arguments
-from nbkit.training.packed.probe import overflows, why_not_packable
+from nbkit.training.packed.probe import overflows, why_not_packable, why_not_with_images
 from nbkit.training.reporter import Reporter, Restart
 from nbkit.training.session import Session
 from nbkit.training.strategies.fsdp import Fsdp
@@ -26,6 +28,7 @@ from nbkit.training.strategies.shards import Shards
 from nbkit.training.strategies.skeleton import Skeleton
 from nbkit.training.strategies.zero3 import Zero3
 from nbkit.training.trackers import tracking
+from nbkit.training.vision import Vision
 
 _OPENING = 64  # tokens
 
@@ -47,6 +50,11 @@ def _train(session: Session) -> None:
     if session.leader:
         session.files.check_unchanged()
     reporter.measure(model)
+    if session.files.images:
+        config, files = session.config, session.files
+        processing = ImageProcessing(files.model, config.trust_remote_code, config.max_image_tokens)
+        home = session.folder.data / IMAGES
+        session.vision = Vision(model, processing, session.settings, str(files.identity), collectives.device(), home)
     if session.files.adapter:
         session.saves_embeddings = bool(rows_in_adapter(model.get_base_model(), session.files.adapter))
         reporter.note(f"Continuing the adapter in {session.files.adapter}, with its own rank and layers.")
@@ -97,6 +105,9 @@ def _confirm_packing(session: Session, model: Any, shards: Shards | None) -> Non
     settings = session.settings
     found = why_not_packable(model, settings, int(sequence_lengths(session.folder.data).max()), shards)
     reason = next(filter(None, collectives.gather(found)), None)
+    if session.vision and not reason:
+        found = why_not_with_images(model, settings, session.vision, pictured_examples(session.folder.data), shards)
+        reason = next(filter(None, collectives.gather(found)), None)
     if not reason:
         if shards:
             shards.discard_gradients()

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import nbkit
+from tests import tiny_vision
 from tests.kaggle.service import nearly_out_of_time
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1800)]  # several launches each, perhaps on a busy machine
@@ -99,3 +100,9 @@ def test_pairs_from_a_scorer(execute, folder):
     output = execute(8, ROUNDS=1, PROMPTS=8, MAX_NEW_TOKENS=40)
     assert "best against worst of 4 samples" in output and "the judge prefers" in output
     assert [nbkit.Run(run).status for run in folder.glob("nbkit-runs/*-*")] == ["finished"]
+
+
+def test_pairs_with_images(execute, tmp_path):
+    model = tiny_vision.save_model(tmp_path / "model", "idefics3")
+    output = execute(9, MODEL=model, DATA="", PAIRS=12, MAX_IMAGE_TOKENS=4)
+    assert "Finished 4 steps" in output and output.count("> <image>What is this called?") == 2

@@ -1,7 +1,9 @@
 """One row as a prompt and its answers, given the layout."""
 
+import re
 from collections.abc import Callable
 from itertools import chain
+from pathlib import Path
 from typing import Any, TypeVar
 
 from nbkit.data import column_names
@@ -13,6 +15,8 @@ from nbkit.data.formats.tool_use import as_tools, drop_null_arguments
 from nbkit.data.formats.transcripts import from_whole_texts
 from nbkit.data.formats.unread import note_unread
 from nbkit.data.formats.winners import best_and_worst, comparable, mean_score
+from nbkit.data.images.image_files import BadImage
+from nbkit.data.images.marks import files_in, placed
 from nbkit.data.readers.cells import BadValue, Cells, is_blank, parse_cell
 from nbkit.data.row_log import Dropped, RowLog
 
@@ -22,9 +26,23 @@ _ASKERS = ("system", "user")
 _ANSWER_FIELDS = ("content", "text", *column_names.COMPLETION, "generation")
 
 
-def convert(row: int, cells: Cells, layout: Layout, chosen_only: bool, row_log: RowLog) -> Conversation:
-    """Raises Dropped for a row that holds no preference, and BadValue for one that is malformed."""
-    return _Converter(row, cells, layout, row_log).example(chosen_only)
+def convert(
+    row: int,
+    cells: Cells,
+    layout: Layout,
+    chosen_only: bool,
+    row_log: RowLog,
+    folder: Path | None = None,
+    fetch: bool = False,
+) -> Conversation:
+    """Raises Dropped for a row that holds no preference, and BadValue for one that is malformed.
+
+    Images are looked for from `folder`, and links to them are followed only with `fetch`.
+    """
+    try:
+        return _Converter(row, cells, layout, row_log).example(chosen_only, folder, fetch)
+    except BadImage as error:
+        raise BadValue(f"the image {error}") from None
 
 
 class _Converter:
@@ -32,7 +50,7 @@ class _Converter:
         self.row, self.cells, self.layout, self.row_log = row, cells, layout, row_log
         self.leftovers: Cells = {}  # the keys of messages that were not read
 
-    def example(self, chosen_only: bool) -> Conversation:
+    def example(self, chosen_only: bool, folder: Path | None, fetch: bool) -> Conversation:
         self._refuse_other_inputs()
         first_wins = self.layout.judge is None or self.layout.judge(self.cells)
         if chosen_only and not first_wins and not self.layout.paired:
@@ -46,6 +64,10 @@ class _Converter:
             raise Dropped("null answer" if None in answers else "empty answer")
         prompt, replies = self._separate(self._prompt(), [answer for answer in answers if answer])
         prompt = self._with_context(self._before_answer(prompt, replies))
+        if (listed := self._images()) or files_in(prompt):
+            prompt = placed(prompt, listed, folder, fetch)
+        if files_in(chain(*replies)):
+            raise BadValue("an answer holds an image, which the model cannot write. Move it to the prompt.")
         _check(prompt, replies)
         tools = self._tools(prompt, *replies)
         if tools or any(len(turn) > 2 or _has_surrogate(turn["content"]) for turn in chain(prompt, *replies)):
@@ -63,7 +85,7 @@ class _Converter:
         for name in self.layout.refused:
             if not is_blank(self.cells.get(name)) and self.cells[name] not in ("[]", "{}", "null"):
                 why = (
-                    "nbkit trains on text only"
+                    "nbkit takes text and image files only"
                     if name in column_names.MEDIA
                     else "the template's switches are a setting, the same for all rows"
                 )
@@ -147,6 +169,11 @@ class _Converter:
             *earlier, last = prompt or [message("user", "")]
             return [*earlier, {**last, "content": f"{last['content']}\n{addition}" if last["content"] else addition}]
         return prompt
+
+    def _images(self) -> list[Any]:
+        given = self.cells.get(self.layout.images or "")
+        given = parse_cell(given) if isinstance(given, str) and re.match(r"""\s*\[\s*["'{\]]""", given) else given
+        return [one for one in (given if isinstance(given, list) else [given]) if not is_blank(one)]
 
     def _tools(self, *conversations: Turns) -> tuple[Tool, ...]:
         """OpenAI's layout keeps them beside the messages, in the prompt's cell."""

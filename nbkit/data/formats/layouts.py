@@ -41,6 +41,7 @@ class Layout:
     grades: tuple[str, ...] = ()  # the columns of scores or ranks
     sign: int = 1  # -1 for ranks
     tools: str | None = None
+    images: str | None = None
     notes: list[str] = field(default_factory=list)
     aliases: dict[str, str] = field(default_factory=dict)  # nested fields that count as the row's own, and their paths
     used: set[str] = field(default_factory=set)  # every column that is read or ignored
@@ -111,13 +112,24 @@ class _Recogniser:
         self.free -= set(layout.answers)
         layout.system = self._find("system", column_names.SYSTEM)
         layout.tools = self._find("tools", ("tools",))
+        layout.images = self.mapping.get("images") or next(
+            (name for name in column_names.IMAGES if name in self.free), None
+        )
+        self.free -= set(column_names.IMAGES)  # the others name the same files, as RLAIF-V's `image_path` does
         self._find_prompt(layout)
         layout.spelled = {
             name for name in layout.columns if self._mostly(name, spells_messages) or not self._values(name)
         }
         layout.refused = [name for name in (*column_names.MEDIA, column_names.SWITCHES) if name in self.free]
         taken = self.titles.keys() - self.free - set(layout.answers)
-        layout.used = {*layout.columns, *layout.grades, layout.tools or "", *self.mapping.get("ignore", []), *taken}
+        layout.used = {
+            *layout.columns,
+            *layout.grades,
+            layout.tools or "",
+            layout.images or "",
+            *self.mapping.get("ignore", []),
+            *taken,
+        }
         layout.used |= set(map(without_indexes, taken))
         if layout.name == "plain":
             layout.name = self._nickname(layout)

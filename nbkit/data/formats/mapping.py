@@ -17,6 +17,7 @@ MAPPING_KEYS = {
     "input": "Text that joins the prompt after a line break.",
     "history": "Earlier turns: messages, or [question, answer] lists.",
     "tools": "The definitions of the tools that the model may call.",
+    "images": "The prompt's image, or a list of them.",
     "answer_a": "The first of two answers, when another column says which is better.",
     "answer_b": "The second of those answers.",
     "winner": "Says which of the two is better.",

@@ -10,6 +10,7 @@ from typing import Any
 
 from nbkit.data import column_names
 from nbkit.data.formats.tool_use import as_calls
+from nbkit.data.images.marks import mark, with_placeholders
 from nbkit.data.readers.cells import BadValue, Cells, is_blank, with_numbers
 from nbkit.data.row_log import Dropped
 
@@ -59,8 +60,10 @@ def as_text(value: Any) -> str:
 
 def _block_text(block: dict[str, Any]) -> str:
     kind = block.get("type", "text")
+    if kind in ("image", "image_url", "input_image"):
+        return mark(block)
     if kind not in ("text", "input_text", "output_text") or not block.keys() & {"text", "value"}:
-        raise BadValue(f"holds content of type {kind!r:.40}, but nbkit trains on text only. Remove such rows.")
+        raise BadValue(f"holds content of type {kind!r:.40}, but nbkit takes text and images only. Remove such rows.")
     return as_text(block.get("value") if block.get("text") is None else block["text"])
 
 
@@ -171,7 +174,7 @@ def said(turn: Message) -> str:
     """All that a message says, for reading without a chat template."""
     thought = [f"[reasoning: {turn[REASONING]}]"] if REASONING in turn else []
     calls = [f"[call: {json.dumps(call['function'], ensure_ascii=False)}]" for call in turn.get("tool_calls", ())]
-    return " ".join(filter(None, [*thought, turn["content"], *calls]))
+    return " ".join(filter(None, [*thought, with_placeholders(turn["content"]), *calls]))
 
 
 def written_out(turns: Turns) -> str:

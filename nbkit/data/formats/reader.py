@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from itertools import chain, groupby, islice
+from pathlib import Path
 from typing import Any
 
 from nbkit.data import column_names
@@ -16,6 +17,7 @@ from nbkit.data.formats.mapping import checked_mapping, named_columns
 from nbkit.data.formats.messages import has_reasoning
 from nbkit.data.formats.nested import parents, with_paths
 from nbkit.data.formats.scored_rows import ScoredRows
+from nbkit.data.images.marks import files_in
 from nbkit.data.readers.cells import MAX_COLUMNS, TOO_WIDE, BadValue, Cells, column_key
 from nbkit.data.readers.rows import Row, name_of, read_rows
 from nbkit.data.report import describe_drops
@@ -33,7 +35,8 @@ class ExampleReader:
     """
 
     layout: Layout
-    holding: Counter[str]  # how many examples have reasoning, and how many tools
+    holding: Counter[str]  # how many examples have reasoning, tools and images
+    folder: Path | None = None  # where the image paths of rows in memory start
     sample_row: int  # the first with the most of those
 
     def __init__(
@@ -43,12 +46,14 @@ class ExampleReader:
         columns: Mapping[str, Any] | None,
         max_samples: int | None,
         takes: Takes | None,
+        fetch_images: bool = False,
     ) -> None:
         if max_samples is not None and (not isinstance(max_samples, int) or max_samples < 1):
             raise DataError(f"`max_samples` should be a whole number above 0, not {max_samples!r}.")
         self.name = name_of(source)
         self.row_log = RowLog()
         self._source, self._split, self._max_samples, self.takes = source, split, max_samples, takes
+        self._fetch = fetch_images
         self._mapping = checked_mapping(columns)
         self._named = set(named_columns(self._mapping))
         roots = {parent for name in self._named for parent in parents(name.replace("[", "."))}
@@ -81,7 +86,9 @@ class ExampleReader:
         with closing(ScoredRows()) as scored:
             for row, cells in chain.from_iterable(files):
                 try:
-                    example = convert(row.number, cells, self.layout, best_only, self.row_log)
+                    example = convert(
+                        row.number, cells, self.layout, best_only, self.row_log, row.folder or self.folder, self._fetch
+                    )
                     if self.layout.shape == "scored":
                         scored.add(example, self.layout.sign * winners.score(cells, self.layout.grades[0]))
                     else:
@@ -159,4 +166,5 @@ class ExampleReader:
 def _features(example: Conversation) -> list[str]:
     answered = list(chain(*example.answers))
     uses_tools = example.tools or any("tool_calls" in turn for turn in (*example.prompt, *answered))
-    return ["reasoning"] * any(map(has_reasoning, answered)) + ["tools"] * bool(uses_tools)
+    found = {"reasoning": any(map(has_reasoning, answered)), "tools": uses_tools, "images": files_in(example.prompt)}
+    return [name for name, holds in found.items() if holds]

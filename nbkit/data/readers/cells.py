@@ -10,6 +10,8 @@ from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
+from nbkit.data.images.image_files import stash
+
 MAX_ROW_CHARACTERS = 16_000_000  # about four million tokens
 MAX_DEPTH = 32  # content blocks, the deepest layout, need 6
 MAX_COLUMNS = 10_000
@@ -73,6 +75,9 @@ def plain(value: Any, depth: int = 0) -> Any:
         return str(value)
     if hasattr(value, "tolist"):
         return plain(value.tolist(), depth + 1)
+    is_image = isinstance(value, bytes | bytearray) or hasattr(value, "getpixel")
+    if is_image and (name := stash(bytes(value) if isinstance(value, bytearray) else value)):
+        return {"type": "image", "image": name}
     if isinstance(value, bytes):  # old Parquet writers do not mark text as text
         try:
             return value.decode()

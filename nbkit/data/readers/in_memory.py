@@ -35,10 +35,10 @@ def read_memory(source: Any) -> Iterator[tuple[int, Any]]:
 
 
 def dataset_rows(dataset: Any) -> Iterable[Any]:
-    """Pictures and sound are left encoded: decoding needs more libraries, and they are only going to be refused."""
+    """Pictures and sound are left encoded, which keeps the files as they are and needs no other library."""
     if not re.search(r"\b(Image|Audio|Video|Pdf)\(", repr(dataset.features)):
         return dataset.with_format(None)
-    return (row for batch in dataset.with_format("arrow").iter(100) for row in batch.to_pylist())
+    return (row for batch in dataset.with_format("arrow").iter(16) for row in batch.to_pylist())
 
 
 def _rows(source: Any) -> Iterable[Any]:

@@ -138,7 +138,8 @@ def _parquet_rows(path: Path) -> Iterator[Any]:
     with open_bytes(path) as file:
         # Unbuffered, Arrow reads a whole row group at once, and pandas writes a million rows to each.
         table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        for batch in table.iter_batches(batch_size=500, use_threads=False):
+        has_files = "binary" in str(table.schema_arrow)
+        for batch in table.iter_batches(batch_size=16 if has_files else 500, use_threads=False):
             yield from batch.to_pylist()
 
 

@@ -24,6 +24,7 @@ class Row(NamedTuple):
     cells: Cells
     file: str
     number_in_file: int
+    folder: Path | None = None  # the file's
 
     @property
     def place(self) -> str:
@@ -62,10 +63,10 @@ def read_rows(
 def _split_rows(
     source: Any, split: str | None, row_log: RowLog, expected: Collection[str], stream: bool, offset: int
 ) -> Iterator[Row]:
-    for name, read in _tables(source, split, row_log, expected, stream):
+    for name, folder, read in _tables(source, split, row_log, expected, stream):
         number = 0
         for number, cells in read(row_log.after(offset)):
-            row = Row(offset + number, cells, name, number)
+            row = Row(offset + number, cells, name, number, folder)
             if cells is None:
                 row_log.drop("null row", row.number)
                 continue
@@ -81,15 +82,17 @@ def _split_rows(
 
 def _tables(
     source: Any, split: str | None, row_log: RowLog, expected: Collection[str], stream: bool
-) -> list[tuple[str, Callable[[RowLog], Iterator[tuple[int, Any]]]]]:
-    """The name and the reader of each table in the split."""
+) -> list[tuple[str, Path | None, Callable[[RowLog], Iterator[tuple[int, Any]]]]]:
+    """The name, the folder and the reader of each table in the split."""
     if not isinstance(source, str):
         splits = in_memory.splits_in(source) or {"train": source}
         table = splits[choose_split(split, list(splits), in_memory.NAME)]
-        return [(in_memory.NAME, lambda _: in_memory.read_memory(table))]
+        return [(in_memory.NAME, None, lambda _: in_memory.read_memory(table))]
     if not is_local(source):
-        return [(source, lambda _: in_memory.numbered(read_hub(source, split, stream), source))]
+        return [(source, None, lambda _: in_memory.numbered(read_hub(source, split, stream), source))]
     path = Path(source).expanduser()
     sheet = None if path.is_dir() else split
     files = files_of(path, split, row_log)
-    return [(file.name, partial(read_file, file, expected=expected, sheet=sheet)) for file in files]
+    return [
+        (file.name, file.absolute().parent, partial(read_file, file, expected=expected, sheet=sheet)) for file in files
+    ]

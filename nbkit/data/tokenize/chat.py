@@ -1,12 +1,19 @@
 """A tokenizer with its chat template, as training uses it."""
 
+import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from nbkit.data.example import Tool
+from nbkit.data.example import Picture, Tool
 from nbkit.data.formats.messages import Turns, message
+from nbkit.data.images.image_files import describe
+from nbkit.data.images.marks import as_parts, files_in
+
+if TYPE_CHECKING:
+    from nbkit.data.images.processing import ImageProcessing
 
 # Rendering these shows what a template writes around each part.
 QUESTION, ANSWER, SYSTEM, THOUGHT = "nbkitQuestion", "nbkitAnswer", "nbkitSystem", "nbkitThought"
@@ -27,17 +34,34 @@ class Chat:
     wants_blocks: bool = False  # some vision-language templates read content only as a list of blocks
     takes_system: bool = True
     ending: str = ""  # what the template writes after the last answer
+    load_images: Callable[[], Any] = object  # makes the model's ImageProcessing
+
+    @functools.cached_property
+    def images(self) -> "ImageProcessing":
+        return self.load_images()
 
     @property
     def stops(self) -> list[str]:
         return list(filter(None, (self.decode([number]) for number in self.stop_ids)))
 
     def render(self, turns: Turns, open_answer: bool = False, tools: Sequence[Tool] = (), **switches: Any) -> str:
-        if self.wants_blocks:
-            turns = [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
-        return self.tokenizer.apply_chat_template(
+        files = files_in(turns)
+        if self.wants_blocks or files:
+            turns = [{**turn, "content": as_parts(turn["content"])} for turn in turns]
+        processing = self.images if files else None
+        text = self.tokenizer.apply_chat_template(
             turns, tools=list(tools) or None, tokenize=False, add_generation_prompt=open_answer, **switches
         )
+        if not processing:
+            return text
+        first, *rest = text.split(processing.token)
+        if len(rest) != len(files):
+            raise ValueError(f"it has {len(rest)} of {processing.token} for {len(files)} images")
+        views = (processing.view(describe(Path(file)).size) for file in files)
+        return first + "".join(view.text + after for view, after in zip(views, rest, strict=True))
+
+    def pictures(self, turns: Turns) -> tuple[Picture, ...]:
+        return tuple(self.images.picture(file) for file in files_in(turns))
 
     def attempt(self, turns: Turns, open_answer: bool = False, tools: Sequence[Tool] = (), **switches: Any) -> str:
         """For probing: empty if the template refuses."""

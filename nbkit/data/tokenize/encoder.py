@@ -4,6 +4,7 @@ import os
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 
 from nbkit.data.example import Conversation, Tokens
 from nbkit.data.row_log import Dropped, RowLog
@@ -12,6 +13,7 @@ from nbkit.data.tokenize.rendering import Renderer, Texts
 from nbkit.errors import DataError
 
 CUT = "the pair is over the length limit and was cut: old turns first, then the middle of the prompt, then of answers."
+_FRAME = 2  # tokens on each side of an image
 _STRADDLING = 4  # at most so many of a prompt's last tokens merge with an answer's first
 
 
@@ -52,12 +54,16 @@ class Encoder:
         if len(prompt) - length > (0 if self.renderer.thinking.split_cue(texts.prompt)[1] else _STRADDLING):
             ids = ids.rewritten(prompt, self.chat.encode([whole[len(texts.prompt) :] for whole in texts.wholes]))
         ends = (answer[-self.ending_length - _STRADDLING :] for answer in ids.answers)
+        ids = replace(ids, tools=(), images=self.chat.pictures(example.prompt))
+        placeholders = ids.images and sum(part.count(self.chat.images.token_id) for part in ids.columns)
+        if ids.images and placeholders != sum(picture.tokens for picture in ids.images):
+            raise DataError(f"Row {example.row}: its text holds the model's own image token. Take that out.")
         if any(set(end).isdisjoint(self.chat.stop_ids) for end in ends):
             raise DataError(
                 f"Row {example.row}: the tokenizer does not read the end of an answer as a stop token. "
                 "Set `eos_token` to a special token of this model."
             )
-        return replace(ids, tools=())
+        return ids
 
     def _with_earlier(self, example: Conversation, text: str, ids: Tokens) -> Tokens:
         """A tokenizer starts afresh at a stop token, so each turn is found by encoding from the stop before it."""
@@ -77,8 +83,13 @@ class Encoder:
         ids = self._with_earlier(*self._without_old_turns(example, text, ids, limit))
         # The prompt gives way first, but enough of it stays for the answers to be answers to something.
         least = max(limit // 4, min(32, limit // 2))
-        size = max(limit - max(map(len, ids.answers)), least)
-        kept = _without_middle(list(range(len(ids.prompt))), size, head_share=0.25)
+        pictured = self._pictured(ids)
+        if pictured and len(pictured) + min(least, len(ids.prompt) - len(pictured)) + self.ending_length >= limit:
+            self.row_log.note("A cut never goes through an image. Set `max_image_tokens`, or raise `max_length`.")
+            raise Dropped("images over the length limit")
+        size = max(limit - max(map(len, ids.answers)) - len(pictured), least)
+        written = [position for position in range(len(ids.prompt)) if position not in pictured]
+        kept = sorted([*pictured, *_without_middle(written, size, head_share=0.25)])
         prompt = [ids.prompt[position] for position in kept]
         moved = ((bisect_left(kept, start), bisect_left(kept, end)) for start, end in ids.earlier)
         earlier = tuple((start, end) for start, end in moved if start < end)
@@ -90,6 +101,13 @@ class Encoder:
             raise Dropped("identical once cut")
         self.row_log.flag(CUT, example.row)
         return replace(ids, earlier=earlier)
+
+    def _pictured(self, ids: Tokens) -> set[int]:
+        """The positions of the images, with the tokens that frame them."""
+        slots = iter([at for at, token in enumerate(ids.prompt) if ids.images and token == self.chat.images.token_id])
+        spans = [list(islice(slots, picture.tokens)) for picture in ids.images]
+        framed = (range(max(span[0] - _FRAME, 0), min(span[-1] + _FRAME + 1, len(ids.prompt))) for span in spans)
+        return {position for positions in framed for position in positions}
 
     def _without_old_turns(
         self, example: Conversation, text: str, ids: Tokens, limit: int

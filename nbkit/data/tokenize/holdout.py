@@ -32,7 +32,7 @@ def set_apart(
     try:
         if not (found := validation_set(config)):
             return None
-        reader = ExampleReader(*found, config.columns, None, method_of(config).takes)
+        reader = ExampleReader(*found, config.columns, None, method_of(config).takes, config.fetch_images)
         tokens = tokenize(reader)
     except DataError as error:
         if given:

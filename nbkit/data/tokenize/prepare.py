@@ -1,6 +1,7 @@
 """Everything that a run needs from its data, written once, before the ranks start."""
 
 import json
+import re
 from array import array
 from collections.abc import Mapping
 from functools import partial
@@ -11,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from nbkit.config import Config, method_of
-from nbkit.data.example import Tokens
+from nbkit.data.example import Picture, Tokens
 from nbkit.data.formats.messages import message, said, written_out
 from nbkit.data.formats.reader import ExampleReader
+from nbkit.data.images.image_figures import describe_images
 from nbkit.data.length_figures import describe_lengths, describe_limits, length_bias
 from nbkit.data.report import DataReport, Span
 from nbkit.data.tokenize.chat import Chat
@@ -22,10 +24,12 @@ from nbkit.data.tokenize.prepared import examples_in
 from nbkit.data.tokenize.template_defaults import set_switches
 from nbkit.data.tokenize.thinking import Thinking
 from nbkit.errors import DataError
-from nbkit.system.files import write_json
+from nbkit.system.files import copy_files, write_json
 
 
-def prepare_data(config: Config, tokenizer_dir: Path, model_dir: Path, context: int | None, into: Path) -> DataReport:
+def prepare_data(
+    config: Config, tokenizer_dir: Path, model_dir: Path, context: int | None, into: Path, base_dir: Path | None = None
+) -> DataReport:
     """Write train/, eval/, tokenizer/, stop_ids.json and report.json. This loads torch, so call it in a helper."""
     import datasets
 
@@ -33,8 +37,10 @@ def prepare_data(config: Config, tokenizer_dir: Path, model_dir: Path, context: 
     from nbkit.data.tokenize.templates import load_chat
     from nbkit.data.tokenize.token_cache import tokenized
 
-    reader = ExampleReader(config.data, config.split, config.columns, config.max_samples, method_of(config).takes)
-    chat = load_chat(config, Path(tokenizer_dir), Path(model_dir))
+    reader = ExampleReader(
+        config.data, config.split, config.columns, config.max_samples, method_of(config).takes, config.fetch_images
+    )
+    chat = load_chat(config, Path(tokenizer_dir), Path(model_dir), base_dir)
     think_if_the_data_does(reader, chat)
     limit = min(filter(None, (config.max_length, context)), default=None)
     warnings = list(chat.warnings)
@@ -55,6 +61,7 @@ def prepare_data(config: Config, tokenizer_dir: Path, model_dir: Path, context: 
                 rows = datasets.Dataset.from_file(str(file)).select(np.flatnonzero(mask), keep_in_memory=True)
                 rows.save_to_disk(str(into / name))
         write_json(into / "stop_ids.json", chat.stop_ids)
+        copy_files(Path(model_dir).glob("*processor_config.json"), into / "tokenizer")  # and from there to the result
     except OSError as error:
         raise DataError(f"Cannot write the tokens ({error}). Free some disk, or point NBKIT_CACHE elsewhere.") from None
     if config.eval_fraction and not scored.mask.any():
@@ -81,9 +88,17 @@ def prepare_data(config: Config, tokenizer_dir: Path, model_dir: Path, context: 
         sample=_as_the_model_sees(sample, chat),
         warnings=reader.row_log.warnings() + warnings + tokens.row_log.warnings() + length_bias(tokens.lengths),
         **describe_lengths(tokens.lengths),
+        **_image_figures(table),
     )
     report.save(into / "report.json")
     return report
+
+
+def _image_figures(table: Any) -> dict[str, Any]:
+    if "images" not in table.column_names:
+        return {}
+    pictures = [[Picture(**fields) for fields in listed] for listed in table.data["images"].to_pylist()]
+    return describe_images(table.data["row"].to_pylist(), pictures)
 
 
 def think_if_the_data_does(reader: ExampleReader, chat: Chat) -> None:
@@ -99,7 +114,15 @@ def think_if_the_data_does(reader: ExampleReader, chat: Chat) -> None:
 def _as_the_model_sees(ids: Tokens, chat: Chat) -> dict[str, list[Span]]:
     def spans(whole: list[int]) -> list[Span]:
         edges = pairwise((0, *chain(*ids.earlier), len(ids.prompt), len(whole)))
-        return [Span(stretch(whole, start, end), at % 2 == 1) for at, (start, end) in enumerate(edges)]
+        return [Span(folded(stretch(whole, start, end)), at % 2 == 1) for at, (start, end) in enumerate(edges)]
+
+    def folded(text: str) -> str:
+        token = chat.decode([chat.images.token_id]) if ids.images else ""
+        return (
+            re.sub(f"(?:{re.escape(token)}){{2,}}", lambda run: f"{token}×{run[0].count(token):,}", text)
+            if token
+            else text
+        )
 
     def stretch(whole: list[int], start: int, end: int) -> str:
         before, text = chat.decode(whole[:start]), chat.decode(whole[:end])  # alone, it can lose its leading space

@@ -1,13 +1,14 @@
 """Reading prepared data: its splits, and their token counts without loading the tokens."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from nbkit.data.example import Example, Tokens
+from nbkit.data.example import Example, Picture, Tokens
 
 _COLUMNS = ("prompt_ids", "chosen_ids", "rejected_ids")
 
@@ -20,12 +21,31 @@ def load_split(into: Path, name: Literal["train", "eval"]) -> Any:
 
 
 def examples_in(rows: Mapping[str, list[Any]]) -> list[Tokens]:
-    """From a slice of a split. Only data for SFT has the column `earlier`, and that of older runs lacks it too."""
-    examples = map(Example.of, *(rows[name] for name in (*_COLUMNS, "row")))
-    if "earlier" not in rows:
-        return list(examples)
-    spans = (tuple(map(tuple, listed)) for listed in rows["earlier"])
-    return [replace(example, earlier=earlier) for example, earlier in zip(examples, spans, strict=True)]
+    """From a slice of a split. The columns `earlier` and `images` are there only where they are needed."""
+    examples = list(map(Example.of, *(rows[name] for name in (*_COLUMNS, "row"))))
+    for at, spans in enumerate(rows.get("earlier", ())):
+        examples[at] = replace(examples[at], earlier=tuple(map(tuple, spans)))
+    for at, pictures in enumerate(rows.get("images", ())):
+        examples[at] = replace(examples[at], images=tuple(Picture(**fields) for fields in pictures))
+    return examples
+
+
+def all_pictures(data: Path) -> list[list[Picture]]:
+    """Each pair's, in the order of `all_lengths`."""
+    splits = [split for name in ("train", "eval") if (split := load_split(data, name))]
+    columns: Any = (
+        split.data["images"].to_pylist() if "images" in split.column_names else [[]] * len(split) for split in splits
+    )
+    return [[Picture(**fields) for fields in listed] for column in columns for listed in column]
+
+
+def pictured_examples(data: Path) -> Iterator[Tokens]:
+    """The first few that have an image."""
+    splits = [
+        split for name in ("train", "eval") if (split := load_split(data, name)) and "images" in split.column_names
+    ]
+    found = (example for split in splits for rows in split.iter(64) for example in examples_in(rows) if example.images)
+    return islice(found, 64)
 
 
 def held_out_examples(data: Path) -> list[Tokens]:

@@ -17,6 +17,7 @@ from nbkit.data.tokenize.chat import QUESTION, Chat
 from nbkit.data.tokenize.thinking import Thinking
 from nbkit.data.tokenize.tool_turns import ToolStyle, tool_parts, tool_style
 from nbkit.data.tokenize.untemplating import Untemplater
+from nbkit.errors import NbkitError
 
 _UNSCORED_THOUGHT = (
     "the answers have no reasoning, so the template's empty think block counts as prompt and is not scored. The model "
@@ -117,6 +118,8 @@ class Renderer:
             turns = self._tool_style.spelled(turns)
         try:
             return self.chat.render(turns, open_answer, example.tools)
+        except NbkitError:
+            raise
         except Exception as error:  # a template can raise anything
             self.row_log.note(f"The chat template refused some rows: {error!s:.200}")
             raise Dropped("refused by the chat template") from None

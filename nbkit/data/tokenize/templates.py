@@ -4,6 +4,7 @@ No token is ever added to the tokenizer. Only helper processes import this: it l
 """
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from transformers import AutoTokenizer
 
 from nbkit.config import Config
 from nbkit.data.formats.messages import message
+from nbkit.data.images.processing import ImageProcessing
 from nbkit.data.tokenize.chat import ANSWER, ANSWERED, ASKED, QUESTION, SYSTEM, Chat
 from nbkit.data.tokenize.template_defaults import set_switches, set_system_prompt
 from nbkit.errors import DataError, field_error
@@ -28,7 +30,8 @@ _PLAIN_TEMPLATE = (
 _TRAINED_BUT_UNLISTED = "<end_of_turn>"
 
 
-def load_chat(config: Config, tokenizer_dir: Path, model_dir: Path) -> Chat:
+def load_chat(config: Config, tokenizer_dir: Path, model_dir: Path, base_dir: Path | None = None) -> Chat:
+    """`base_dir` has the image processor, if `model_dir` is an adapter's."""
     try:
         tokenizer = AutoTokenizer.from_pretrained(tokenizer_dir, trust_remote_code=config.trust_remote_code)
         if set(tokenizer.get_vocab().values()) <= _special_ids(tokenizer):  # built from config.json alone
@@ -39,7 +42,8 @@ def load_chat(config: Config, tokenizer_dir: Path, model_dir: Path) -> Chat:
             "and set `trust_remote_code=True` if it brings its own code and you trust it."
         ) from error
     listed = [number for number in _listed_stops(model_dir) if 0 <= number < len(tokenizer)]
-    chat = Chat(tokenizer, listed, [])
+    images = partial(ImageProcessing, base_dir or model_dir, config.trust_remote_code, config.max_image_tokens)
+    chat = Chat(tokenizer, listed, [], load_images=images)
     _set_special_tokens(chat, config)
     _pad_within(chat, _model_setting(model_dir / "config.json", "vocab_size"))
     _set_template(chat, config, tokenizer_dir)
@@ -122,7 +126,7 @@ def _set_template(chat: Chat, config: Config, tokenizer_dir: Path) -> None:
             with_tools, usual = with_tools.removesuffix("\n"), usual.removesuffix("\n")
             usual = f"{{% if tools %}}\n{with_tools}{{% else %}}\n{usual}{{% endif %}}"
         tokenizer.chat_template = usual
-    elif not tokenizer.chat_template and processor_file.is_file():
+    elif "image" not in (tokenizer.chat_template or "") and processor_file.is_file():
         tokenizer.chat_template = json.loads(processor_file.read_bytes()).get("chat_template")
     if not tokenizer.chat_template:
         _use_plain_template(chat, "The model has no chat template")

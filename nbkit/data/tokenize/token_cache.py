@@ -33,6 +33,9 @@ _IDS = pyarrow.list_(pyarrow.int32())
 _SCHEMA = pyarrow.schema({"prompt_ids": _IDS, "chosen_ids": _IDS, "rejected_ids": _IDS, "row": pyarrow.int64()})
 _EARLIER = pyarrow.field("earlier", pyarrow.list_(_IDS))
 
+_PICTURE = {"key": pyarrow.string(), "path": pyarrow.string(), "tokens": pyarrow.int64(), "values": pyarrow.int64()}
+_IMAGES = pyarrow.field("images", pyarrow.list_(pyarrow.struct(_PICTURE)))
+
 
 class Tokenized(NamedTuple):
     table: Path  # an Arrow stream of the pairs to train on
@@ -54,14 +57,18 @@ def tokenized(reader: ExampleReader, chat: Chat, tokenizer_dir: Path, limit: int
 def _cached(reader: ExampleReader, chat: Chat, tokenizer_dir: Path, limit: int | None, cut: bool) -> Tokenized:
     key = _key(reader, chat, tokenizer_dir, limit, cut)
     again = key.copy()
-    deque(_hashed(reader, key), maxlen=0)
+    deque(_hashed(reader, chat, key), maxlen=0)
     folder = cache_dir("tokens") / key.hexdigest()[:32]
     with FileLock(folder.with_suffix(".lock")):  # the other runs of a sweep wait for the first one's tokens
         with suppress(OSError, ValueError, TypeError, KeyError, EOFError):  # missing or damaged
             return _load(folder)
         _prune(folder.parent)
         with staged(folder) as draft:
-            _write(_hashed(reader, again), Encoder(chat, limit, cut, reader.takes == "answers", RowLog()), draft)
+            encoder, pictured = (
+                Encoder(chat, limit, cut, reader.takes == "answers", RowLog()),
+                "images" in reader.holding,
+            )
+            _write(_hashed(reader, chat, again), encoder, pictured, draft)
             if again.digest() != key.digest():  # these tokens would be kept as the earlier data's
                 raise DataError(f"{reader.name} changed while it was being read. Start the run again.")
         return _load(folder)
@@ -78,23 +85,27 @@ def _key(reader: ExampleReader, chat: Chat, tokenizer_dir: Path, limit: int | No
     return digest
 
 
-def _hashed(reader: ExampleReader, digest: Any) -> Iterator[Conversation]:
+def _hashed(reader: ExampleReader, chat: Chat, digest: Any) -> Iterator[Conversation]:
     """Hashing the pairs themselves notices an updated Hub set, and finds a bad row before any slow work."""
     for example in reader:
-        digest.update(json.dumps([example.row, *example.columns, example.tools]).encode())
+        digest.update(
+            json.dumps([example.row, *example.columns, example.tools, chat.pictures(example.prompt)]).encode()
+        )
         yield example
 
 
-def _write(examples: Iterator[Conversation], encoder: Encoder, folder: Path) -> None:
+def _write(examples: Iterator[Conversation], encoder: Encoder, pictured: bool, folder: Path) -> None:
     lengths, keys = [], []
     schema = _SCHEMA.append(_EARLIER) if encoder.every_turn else _SCHEMA
+    schema = schema.append(_IMAGES) if pictured else schema
     with pyarrow.ipc.new_stream(str(folder / "ids.arrow"), schema) as writer:
         for batch in _batches(examples):
             kept: list[Any] = []
             for example, whole, fitted in encoder.encode(batch):
                 lengths.append((example.row, *map(len, whole.columns)))
                 if fitted:
-                    kept.append((*fitted.columns, example.row, fitted.earlier)[: len(schema)])
+                    more = [fitted.earlier] * encoder.every_turn + [list(map(tuple, fitted.images))] * pictured
+                    kept.append((*fitted.columns, example.row, *more))
                     keys.append(hashlib.blake2b(json.dumps(example.prompt).encode(), digest_size=8).digest())
             if kept:
                 writer.write_batch(pyarrow.record_batch(list(map(list, zip(*kept, strict=True))), schema=schema))

@@ -32,9 +32,11 @@ from nbkit.training.packed.offloading import idle_embedding
 _MOST_TRACED = 8  # layers
 
 
-def examine(config: Config, model_config: Any, adapter: Path | None = None, vocabulary: int = 0) -> Anatomy:
+def examine(
+    config: Config, model_config: Any, adapter: Path | None = None, vocabulary: int = 0, images: bool = False
+) -> Anatomy:
     stored = _stored_quantization(config, model_config)
-    model = unloaded_model(model_config, config.trust_remote_code)
+    model = unloaded_model(model_config, config.trust_remote_code, images)
     new_tokens = range(token_rows(model), vocabulary)
     if new_tokens:
         model.resize_token_embeddings(vocabulary, mean_resizing=False)

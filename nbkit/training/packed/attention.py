@@ -73,8 +73,29 @@ def packed_attention(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     plain = not softcap and (sliding_window or packed_layout.longest) >= packed_layout.longest
     if plain and (blocks := packed_layout.cheaper_blocks(query.shape[1], key.shape[1])):
-        return _by_blocks(query, key, value, blocks, scale)[None], None
-    return _by_sequences(query, key, value, packed_layout.sequences, scale, sliding_window, softcap)[None], None
+        output = _by_blocks(query, key, value, blocks, scale)
+    else:
+        output = _by_sequences(query, key, value, packed_layout.sequences, scale, sliding_window, softcap)
+    if images := packed_layout.two_way:
+        within = [_both_ways(query, key, value, queries, keys, scale, sliding_window) for queries, keys in images]
+        output = output.index_copy(0, torch.cat([queries for queries, _ in images]), torch.cat(within))
+    return output[None], None
+
+
+def _both_ways(
+    query: Tensor, key: Tensor, value: Tensor, queries: Tensor, keys: Tensor, scale: float, window: int | None
+) -> Tensor:
+    """Attention of an image's positions, which are the last of `keys` and see all of each other."""
+    group = query.shape[1] // key.shape[1]
+    q = query.index_select(0, queries).transpose(0, 1)[None]
+    k, v = (
+        states.index_select(0, keys).repeat_interleave(group, dim=1).transpose(0, 1)[None] for states in (key, value)
+    )
+    visible = None
+    if window and window < len(keys):
+        visible = torch.ones(len(queries), len(keys), dtype=torch.bool, device=q.device)
+        visible = visible.triu(len(keys) - len(queries) - window + 1)
+    return _fused(q, k, v, attn_mask=visible, scale=scale)[0].transpose(0, 1)
 
 
 def _by_blocks(query: Tensor, key: Tensor, value: Tensor, blocks: Blocks, scale: float) -> Tensor:

@@ -8,6 +8,7 @@ afford.
 import functools
 import itertools
 import math
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -90,8 +91,15 @@ class Blocks:
 class Layout:
     """Both, since which is cheaper depends on a layer's heads."""
 
-    def __init__(self, paths: list[np.ndarray], positions: int, device: torch.device) -> None:
-        """`paths` holds the row positions of each sequence."""
+    def __init__(
+        self,
+        paths: list[np.ndarray],
+        positions: int,
+        device: torch.device,
+        two_way: Iterable[Iterable[np.ndarray]] = (),
+    ) -> None:
+        """`paths` holds the row positions of each sequence, and `two_way` some images' queries and keys."""
+        self.two_way = [[indices(part, device) for part in image] for image in two_way]
         self.sequences = Sequences(paths, positions, device)
         self.longest = max(map(len, paths))
         short = self.longest**2 / 2 <= _MOST_MASKED  # or even the list of the blocks' keys would be large

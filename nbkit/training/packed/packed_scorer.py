@@ -15,6 +15,8 @@ from nbkit.training import collectives
 from nbkit.training.packed.balancing import imbalance
 from nbkit.training.packed.head import ChunkedHead, Note
 from nbkit.training.packed.packing import Pack, pack
+from nbkit.training.packed.pictures import Pictures
+from nbkit.training.vision import Vision
 
 
 @dataclass(frozen=True)
@@ -53,16 +55,21 @@ class PackedScorer(torch.nn.Module):
         examples: Sequence[Tokens],
         wanted: Wanted = _ANSWERS_ALONE,
         shared: bool = True,
+        vision: Vision | None = None,
         **probing: Any,
     ) -> Scored:
         """A `shared` row needs `packed_attention_in`, and plain ones the model's own attention."""
-        row = pack(examples, collectives.device(), shared, wanted.prompts, ends=wanted.balance)
+        images = [picture for _ in examples[0].answers for example in examples for picture in example.images]
+        pictures = Pictures(examples, vision) if vision and images and shared else None
+        row = pack(examples, collectives.device(), shared, wanted.prompts, wanted.balance, pictures)
+        if vision and images and not shared:  # through the model's own tower, for each sequence
+            return self.score_row(row, wanted, vision.whole, **vision.inputs(row.inputs["input_ids"], images))
         return self.score_row(row, wanted, **probing)
 
-    def score_row(self, row: Pack, wanted: Wanted = _ANSWERS_ALONE, **probing: Any) -> Scored:
+    def score_row(self, row: Pack, wanted: Wanted = _ANSWERS_ALONE, body: Any = None, **options: Any) -> Scored:
         routing = {"output_router_logits": True} if wanted.balance else {}
         with autocast(row.targets.device, self.precision):
-            output = self.decoder(**row.inputs, use_cache=False, **routing, **probing)
+            output = (body or self.decoder)(**self._with_features(**row.inputs), use_cache=False, **routing, **options)
             hidden = output.last_hidden_state.flatten(0, 1)
             logps, notes = self.head(hidden.index_select(0, row.sources), row.targets, note=wanted.note)
         sums, router_logits = _added_up(logps, row), wanted.balance and output.get("router_logits")
@@ -74,6 +81,15 @@ class PackedScorer(torch.nn.Module):
             _added_up(notes, row),
             sums.new_zeros(row.sums[1]) if uneven is None else uneven,
         )
+
+    def _with_features(
+        self, features: Tensor | None = None, slots: Tensor | None = None, **inputs: Any
+    ) -> dict[str, Any]:
+        if features is not None:
+            decoder: Any = self.decoder
+            embedded = decoder.get_input_embeddings()(inputs.pop("input_ids"))
+            inputs["inputs_embeds"] = embedded.index_copy(1, slots, features[None].to(embedded.dtype))
+        return inputs
 
 
 def _added_up(values: Tensor, row: Pack) -> Tensor:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from nbkit.data.example import Tokens
 from nbkit.training.packed.attention_layouts import Layout, indices
+from nbkit.training.packed.pictures import Pictures
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,18 @@ def scored_in_prompt(example: Tokens, whole: bool) -> tuple[tuple[int, int], ...
 
 
 def pack(
-    examples: Sequence[Tokens], device: torch.device, shared: bool = True, prompts: bool = False, ends: bool = False
+    examples: Sequence[Tokens],
+    device: torch.device,
+    shared: bool = True,
+    prompts: bool = False,
+    ends: bool = False,
+    pictures: Pictures | None = None,
 ) -> Pack:
     """The examples have the same number of answers. `prompts` scores those whole, and `ends` keeps the last tokens."""
     places, count = len(examples[0].answers), len(examples)
     sequences = [np.array(example.prompt + example.answers[place]) for place in range(places) for example in examples]
-    paths, inputs = (_shared if shared else _plain)([ids if ends else ids[:-1] for ids in sequences], device)
+    fed = [ids if ends else ids[:-1] for ids in sequences]
+    paths, inputs = _shared(fed, device, pictures) if shared else _plain(fed, device)
     # Each span is (its sum, its sequence, the first scored token, the end).
     spans = [(index, index, len(examples[index % count].prompt), len(ids)) for index, ids in enumerate(sequences)]
     for index, example in enumerate(examples):
@@ -64,16 +71,21 @@ def count_positions(examples: Sequence[Tokens]) -> int:
     return len(_prefix_tree([np.array(one.prompt + answer)[:-1] for one in examples for answer in one.answers])[1])
 
 
-def _shared(sequences: list[np.ndarray], device: torch.device) -> tuple[list[np.ndarray], dict[str, Any]]:
-    paths, tokens, positions = _prefix_tree(sequences)
+def _shared(
+    sequences: list[np.ndarray], device: torch.device, pictures: Pictures | None
+) -> tuple[list[np.ndarray], dict[str, Any]]:
+    paths, tokens, positions = _prefix_tree(pictures.keyed(sequences) if pictures else sequences)
+    layout = Layout(paths, len(tokens), device, pictures.two_way(paths) if pictures else ())
+    if pictures:
+        return paths, {**pictures.inputs(tokens, paths, device), "packed_layout": layout}
     inputs = {"input_ids": indices(tokens[None], device), "position_ids": indices(positions[None], device)}
-    return paths, {**inputs, "packed_layout": Layout(paths, len(tokens), device)}
+    return paths, {**inputs, "packed_layout": layout}
 
 
 def _plain(sequences: list[np.ndarray], device: torch.device) -> tuple[list[np.ndarray], dict[str, Any]]:
     """A causal model never looks right, so padding there needs no mask."""
     width = max(map(len, sequences))
-    rows = np.stack([np.pad(ids, (0, width - len(ids)), mode="wrap") for ids in sequences])
+    rows = np.stack([np.pad(ids, (0, width - len(ids)), mode="edge") for ids in sequences])  # never an image's
     paths = [width * index + np.arange(len(ids)) for index, ids in enumerate(sequences)]
     return paths, {"input_ids": indices(rows, device)}
 

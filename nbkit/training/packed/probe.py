@@ -1,5 +1,7 @@
 """Finding out, on a few made-up tokens, whether a loaded model gives the same scores packed as it does plainly."""
 
+from collections.abc import Iterable
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,7 +11,7 @@ from torch import Tensor
 from nbkit.data.example import Example, Tokens
 from nbkit.errors import NotPackable
 from nbkit.model.precision import autocast
-from nbkit.model.structure import mixers
+from nbkit.model.structure import mixers, text_decoder
 from nbkit.settings import Settings
 from nbkit.training import collectives
 from nbkit.training.out_of_memory import is_device_error
@@ -18,10 +20,12 @@ from nbkit.training.packed.fused_lora import fused_lora_in
 from nbkit.training.packed.packed_scorer import PackedScorer
 from nbkit.training.scorers import PlainScorer
 from nbkit.training.strategies.weights import Weights
+from nbkit.training.vision import Vision
 
 # Sorted order puts the chosen answer at positions 4 to 8 of the row, just before the rejected one.
 _PAIR = Example.of([11, 23, 35, 47], [12, 24, 36, 48, 19, 31], [43, 17, 29, 41, 22, 34])
 _CHOSEN = slice(4, 9)
+_ANSWERED = 8  # tokens after an image
 
 # Relative to the score. Rounding stays well below these; a head or position scheme that differs goes far above.
 _TOLERANCE = {"fp32": 1e-4, "fp16": 0.02, "bf16": 0.05}
@@ -33,10 +37,12 @@ def overflows(model: Any, settings: Settings, opening: list[int], shards: Weight
     return not _plain_scores(model, settings, Example.of(opening[:1], opening[1:], []), shards).isfinite().all()
 
 
-def _plain_scores(model: Any, settings: Settings, example: Tokens, shards: Weights | None) -> Tensor:
+def _plain_scores(
+    model: Any, settings: Settings, example: Tokens, shards: Weights | None, vision: Vision | None = None
+) -> Tensor:
     model.eval()
     with torch.no_grad(), autocast(collectives.device(), settings.precision):
-        plainly = PlainScorer(model, collectives.device())
+        plainly = PlainScorer(model, collectives.device(), vision)
         return (shards.scorer([example], plain=plainly) if shards else plainly([example]))[:, 0]
 
 
@@ -60,10 +66,40 @@ def why_not_packable(model: Any, settings: Settings, longest: int, shards: Weigh
 
     if shared and (reason := _why_not_shared(model, windows, leak, longest)):
         return reason
+    return "its packed scores differ from its plain ones" if _differ(packed, plain, settings) else None
+
+
+def why_not_with_images(
+    model: Any, settings: Settings, vision: Vision, examples: Iterable[Tokens], shards: Weights | None = None
+) -> str | None:
+    """As `why_not_packable`, on the shortest of `examples` that has an image. Plain rows use the model's own tower."""
+    example = min((one for one in examples if one.images), key=lambda one: len(one.prompt), default=None)
+    if settings.rows == "plain" or example is None:
+        return None
+    decoder = {
+        id(weight) for part in (text_decoder(model), model.get_output_embeddings()) for weight in part.parameters()
+    }
+    if any(weight.requires_grad and id(weight) not in decoder for weight in model.parameters()):
+        return "its adapter trains the vision tower"
+    example = replace(example, answers=(example.answers[0][:_ANSWERED],), ranks=(0,), earlier=())
+    plain = _plain_scores(model, settings, example, shards, vision)
+    scorer = shards.scorer if shards else PackedScorer(model, settings.precision)
+    try:
+        with torch.no_grad(), packed_attention_in(model), fused_lora_in(model):
+            packed = scorer([example], vision=vision).answers[:, 0]
+    except NotPackable as refusal:
+        return str(refusal)
+    except Exception as error:
+        if is_device_error(error):
+            raise
+        return f"it does not accept an image in a packed row ({type(error).__name__}: {error})"
+    return "its packed scores of an image differ from its plain ones" if _differ(packed, plain, settings) else None
+
+
+def _differ(packed: Tensor, plain: Tensor, settings: Settings) -> bool:
+    """False for an overflow, which training reports."""
     tolerance = _TOLERANCE_8BIT if settings.quantization == "8bit" else _TOLERANCE[settings.precision]
-    if ((packed - plain).abs() > tolerance * plain.abs()).any():  # false for an overflow, which training reports
-        return "its packed scores differ from its plain ones"
-    return None
+    return bool(((packed - plain).abs() > tolerance * plain.abs()).any())
 
 
 def _why_not_shared(model: Any, windows: list[int | None], leak: bool, longest: int) -> str | None:

@@ -20,7 +20,7 @@ from nbkit.training.strategies.units import ShardedScorer
 class Fsdp(Shards):
     def __init__(self, skeleton: Skeleton, arguments: Any, precision: str, lora: bool) -> None:
         model = skeleton.model
-        self.scorer = scorer = ShardedScorer(model, precision)
+        self.scorer = scorer = ShardedScorer(model, precision, skeleton.images)
         mesh = init_device_mesh(collectives.device().type, (collectives.world_size(),))
         # With LoRA, weights are gathered as they are stored. Fully tuned ones are fp32 and are cast on the way:
         # autocast would keep its own cast of every layer for the backward pass, which is the whole model.

@@ -59,6 +59,7 @@ class Skeleton:
 
     def __init__(self, config: Config, settings: Settings, files: ModelFiles, device: torch.device) -> None:
         self._name, self._device, self._dtype = files.name, device, weight_dtype(config, settings)
+        self.images = files.images
         base = _empty_model(config, files, self._dtype)
         if settings.quantization == "4bit" or stored_quantization(base.config.to_dict()):
             four_bit.use_4bit_layers(base, settings, self._dtype, device)
@@ -123,7 +124,7 @@ def _return_freed_memory() -> None:
 def _empty_model(config: Config, files: ModelFiles, dtype: torch.dtype) -> Any:
     model_config = read_model_config(config, files)
     with init_empty_weights(include_buffers=False):  # buffers such as rotary frequencies are in no checkpoint
-        model = model_class(model_config).from_config(
+        model = model_class(model_config, files.images).from_config(
             model_config, dtype=dtype, trust_remote_code=config.trust_remote_code
         )
     model.tie_weights()

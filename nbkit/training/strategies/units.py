@@ -28,9 +28,10 @@ class Head(Module):
 class ShardedScorer(PackedScorer):
     """The outermost unit, through which every pass must go."""
 
-    def __init__(self, model: Any, precision: str) -> None:
+    def __init__(self, model: Any, precision: str, images: bool = False) -> None:
+        """With `images`, the vision tower stays whole, since each rank runs it when it needs to."""
         super().__init__(model, precision)
-        self.unused = ModuleList(_beside(model, [self.decoder, self.head.project]))  # such as a vision tower
+        self.unused = ModuleList([] if images else _beside(model, [self.decoder, self.head.project]))
         self.head: Any = Head(self.head)
         self.layers = list(_layers(self.decoder, set(model._no_split_modules or ())))
         if not self.layers:

@@ -28,6 +28,7 @@ def report(data: DataReport) -> str:
             block("aside", f'<span class="nbk-muted">{text(data.source)} · {text(data.layout)}</span>'),
             figures((label, f"{count:,}") for label, count in counts + means),
             _histogram(data),
+            _thumbnails(data),
             facts(_details(data)),
             *(_sample(data, side, spans) for side, spans in data.sample.items()),
         ]
@@ -52,6 +53,19 @@ def _histogram(data: DataReport) -> str:
     spread = " · ".join(f"{name}: {length:,}" for name, length in data.percentiles.items())
     title = heading(f"Prompt plus the longer answer, in {data.unit}", muted(spread))
     return block("part", title, block("histogram", *columns))
+
+
+def _thumbnails(data: DataReport) -> str:
+    if not data.thumbnails:
+        return ""
+    shown = (
+        f'<span style="display:inline-block;margin:6px 14px 0 0"><img style="display:block;height:72px" alt="" '
+        f'src="data:image/jpeg;base64,{text(one.jpeg)}">{one.tokens:,} tokens<br>'
+        f"{muted(f'row {one.row:,} · {one.width}×{one.height}')}</span>"
+        for one in data.thumbnails
+    )
+    spread = " · ".join(f"{name}: {tokens:,}" for name, tokens in data.image_tokens.items())
+    return block("part", heading(f"{counted(data.image_count, 'image')}, in tokens", muted(spread)), *shown)
 
 
 def _details(data: DataReport) -> list[tuple[str, str]]:

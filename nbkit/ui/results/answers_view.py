@@ -3,7 +3,8 @@
 import textwrap
 from collections.abc import Sequence
 
-from nbkit.data.formats.messages import written_out
+from nbkit.data.formats.messages import as_text, written_out
+from nbkit.data.images.marks import with_placeholders
 from nbkit.formatting import counted
 from nbkit.inference.generation import Answer, Generation
 from nbkit.system.secrets import plain
@@ -42,7 +43,8 @@ def _sides(one: Generation) -> tuple[tuple[str, Answer], ...]:
 
 
 def _prompt(one: Generation) -> str:
-    return one.prompt[0]["content"] if len(one.prompt) == 1 else written_out(one.prompt)
+    turns = [{**turn, "content": with_placeholders(as_text(turn["content"]))} for turn in one.prompt]
+    return turns[0]["content"] if len(turns) == 1 else written_out(turns)
 
 
 def _ending(answer: Answer) -> str:

@@ -1,0 +1,69 @@
+"""Images in a shared row. A prefix is shared only if its images are the same too."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from nbkit.data.example import Tokens
+from nbkit.training.packed.attention_layouts import indices
+from nbkit.training.vision import Vision
+
+
+class Pictures:
+    """Those of a micro-batch. Each of their placeholders gets a negative id of its own, which names its feature."""
+
+    def __init__(self, examples: Sequence[Tokens], vision: Vision) -> None:
+        self._examples, self._token_id = examples, vision.token_id
+        self._seen = {picture.key: vision.seen(picture) for example in examples for picture in example.images}
+        starts = np.cumsum([0, *(len(seen.features) for seen in self._seen.values())])
+        self._starts = dict(zip(self._seen, starts.tolist(), strict=False))
+
+    def keyed(self, sequences: list[np.ndarray]) -> list[np.ndarray]:
+        """`sequences` are every example's first answer, then every second."""
+        found = [ids.copy() for ids in sequences]
+        for index, ids in enumerate(found):
+            for key, slots in self._slots(index):
+                ids[slots] = -1 - self._starts[key] - np.arange(len(slots))
+        return found
+
+    def inputs(self, tokens: np.ndarray, paths: list[np.ndarray], device: torch.device) -> dict[str, Any]:
+        """For a row of keyed `tokens`. The scorer puts `features` in at `slots`."""
+        slots, features = np.flatnonzero(tokens < 0), torch.cat([seen.features for seen in self._seen.values()])
+        positions = self._positions(len(tokens), paths)
+        return {
+            "input_ids": indices(np.maximum(tokens, 0)[None], device),
+            "position_ids": indices(positions if len(positions) == 1 else positions[:, None], device),
+            "features": features[-1 - tokens[slots]].to(device),
+            "slots": indices(slots, device),
+        }
+
+    def two_way(self, paths: list[np.ndarray]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each unbroken run of placeholders that see each other: its positions in the row, and all that it sees."""
+        runs = {}
+        for index, path in enumerate(paths):
+            for key, slots in self._slots(index):
+                for run in np.split(slots, np.flatnonzero(np.diff(slots) > 1) + 1) if self._seen[key].two_way else ():
+                    runs[path[run[0]]] = path[run], path[: run[-1] + 1]
+        return list(runs.values())
+
+    def _positions(self, count: int, paths: list[np.ndarray]) -> np.ndarray:
+        positions = np.zeros((len(next(iter(self._seen.values())).shifts), count), dtype=np.int64)
+        for index, path in enumerate(paths):
+            own = np.tile(np.arange(len(path)), (len(positions), 1))
+            for key, slots in self._slots(index):
+                shifts = self._seen[key].shifts.numpy()
+                own[:, slots] += shifts[:, :-1]
+                own[:, slots[-1] + 1 :] += shifts[:, -1:]
+            positions[:, path] = own
+        return positions
+
+    def _slots(self, index: int) -> list[tuple[str, np.ndarray]]:
+        """Where each image's placeholders are in a sequence."""
+        example = self._examples[index % len(self._examples)]
+        slots, ends = (
+            np.flatnonzero(np.array(example.prompt) == self._token_id),
+            np.cumsum([one.tokens for one in example.images]),
+        )
+        return [(one.key, slots[end - one.tokens : end]) for one, end in zip(example.images, ends, strict=True)]
