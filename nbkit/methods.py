@@ -29,7 +29,7 @@ _SMOOTHED = ("beta", "label_smoothing", "sft_weight")
 
 # fmt: off
 METHODS = {
-    "orpo": Method("ORPO", "pairs", 5e-5, 5e-6, ("beta", "train_on_prompt"), beta=1.0, likelihood=1.0,
+    "orpo": Method("ORPO", "pairs", 1e-4, 8e-6, ("beta", "train_on_prompt"), beta=1.0, likelihood=1.0,
                    loss="orpo", trainer="ORPO"),
     "dpo": Method("DPO", "pairs", 1e-5, 5e-7, (*_SMOOTHED, "loss_type", "use_weighting"), has_reference=True,
                   always_balances=True, loss="dpo", trainer="DPO"),
@@ -43,12 +43,12 @@ METHODS = {
 
 # Where release 0.1 differed, for the configs and runs that it stored. It scaled no rate.
 FIRST_DEFAULTS: dict[str, dict[str, Any]] = {
-    "orpo": {"lora_rate": 1e-4, "full_rate": 8e-6, "beta": 0.1, "scores_prompt": True},
+    "orpo": {"beta": 0.1, "scores_prompt": True},
     **{name: {"lora_rate": 5e-5, "full_rate": 1e-6} for name in ("dpo", "simpo", "kto")},
 }
 
 _RECIPE_WIDTH, _SHORT_RUN = 4096, 100
-_MOST_LORA_RATE, _MOST_FULL_RATE = 5e-4, 5e-5
+_MOST_LORA_RATE, _MOST_FULL_RATE = 1.5e-3, 1e-4
 
 
 def scaled_rate(method: Method, lora: bool, width: int, steps: int) -> float:

@@ -40,7 +40,7 @@ def test_the_documented_method_and_setting_train(tiny_model, pairs_file, tmp_pat
 
 @pytest.mark.parametrize(
     ("method", "width", "steps", "rate"),
-    [("dpo", 4096, 500, 1e-5), ("dpo", 4096, 10, 2e-5), ("dpo", 8192, 100, 5e-6), ("orpo", 576, 20, 5e-4)],
+    [("dpo", 4096, 500, 1e-5), ("dpo", 4096, 10, 2e-5), ("dpo", 8192, 100, 5e-6), ("orpo", 576, 20, 1.4e-3)],
 )
 def test_the_rate_follows_width_and_length(method, width, steps, rate):
     assert scaled_rate(METHODS[method], True, width, steps) == rate

@@ -128,7 +128,7 @@ def enormous():
         ({"image": b"\x00\xff not an image"}, "is damaged, or is not an image"),
         ({"image": enormous()}, "pixels, which is the limit"),
         ({"image": "https://localhost/a.png?key=secret"}, r"a\.png is a link.*`fetch_images=True`"),
-        ({"image": picture(0), "prompt": "<image><image>Which?"}, "count is 1, and the prompt has 2"),
+        ({"image": picture(0), "prompt": "<image><image>Which?"}, "count is 1, and the prompt has places for 2"),
         ({"image": None, "chosen": [{"type": "image", "image": picture(0)}]}, "an answer holds an image"),
     ],
 )

@@ -125,6 +125,6 @@ def test_a_long_run_is_evaluated_on_the_way_and_shards_keep_their_best_step(tiny
     changes = {"ddp": {}, "fsdp": {"strategy": "fsdp", "keep": "best"}, "kept": {"keep": "best"}}
     found = train_all({name: base.replace(output_dir=tmp_path / name, **own) for name, own in changes.items()}, 2)
     assert found["ddp"].run.evaluations["step"].tolist() == [0, 2, 4, 6]
-    assert json.loads((tmp_path / "ddp" / "settings.json").read_text())["rate"] == 5e-4
-    assert found["ddp"].run.metrics["learning_rate"][0] == 5e-4
+    assert json.loads((tmp_path / "ddp" / "settings.json").read_text())["rate"] == 1.5e-3
+    assert found["ddp"].run.metrics["learning_rate"][0] == 1.5e-3
     assert_same_weights(found["fsdp"].run, found["kept"].run)

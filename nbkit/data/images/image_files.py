@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from nbkit.system.digests import file_digest, stamp
 from nbkit.system.files import cache_dir
 
-_STASHED = "nbkit-image:"  # and a digest, which unlike the cache's path is the same on every machine
+STASHED = "nbkit-image:"  # and a digest, which unlike the cache's path is the same on every machine
 _DATA_URL = re.compile(r"data:image/[\w.+-]+;base64,(.*)", re.DOTALL)
 _SIGNATURE = re.compile(
     rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0\0|II\*\0|MM\0\*|....ftypavif", re.DOTALL
@@ -55,7 +55,7 @@ def _store(content: bytes, digest: str) -> str:
     if not (file := cache_dir("images") / digest).exists():
         (draft := file.with_suffix(f".{os.getpid()}")).write_bytes(content)
         draft.replace(file)
-    return _STASHED + digest
+    return STASHED + digest
 
 
 def find(name: str, folder: Path | None, fetch: bool) -> Path:
@@ -70,8 +70,8 @@ def find(name: str, folder: Path | None, fetch: bool) -> Path:
         name = _fetched(name, fetch)
     elif name.startswith("file://"):
         name = urllib.request.url2pathname(urllib.parse.urlparse(name).path)
-    if name.startswith(_STASHED):
-        name, folder = Path(name.removeprefix(_STASHED)).name, cache_dir("images")
+    if name.startswith(STASHED):
+        name, folder = Path(name.removeprefix(STASHED)).name, cache_dir("images")
     homes = [folder, folder.parent, Path.cwd()] if folder else [Path.cwd()]
     spellings = dict.fromkeys([os.path.expanduser(name), name.strip().replace("\\", "/")])  # noqa: PTH111
     for path in (home / spelling for home in homes for spelling in spellings):
@@ -85,7 +85,7 @@ def _fetched(url: str, allowed: bool) -> str:
         raise BadImage("is a link, and none is fetched unasked. Download it, or set `fetch_images=True`.")
     digest = hashlib.sha256(url.encode(errors="replace")).hexdigest()
     if (cache_dir("images") / digest).exists():
-        return _STASHED + digest
+        return STASHED + digest
     try:
         with urllib.request.urlopen(url, timeout=30) as response:
             content = response.read(_MOST_FETCHED)

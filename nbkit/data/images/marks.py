@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from nbkit.data.images.image_files import BadImage, describe, find
+from nbkit.data.images.image_files import STASHED, BadImage, describe, find
 
 _EDGE = "\ufdd0"  # Unicode sets it aside for programs' own use
 _MARK = re.compile(f"{_EDGE}([^{_EDGE}]*){_EDGE}")
@@ -47,7 +47,7 @@ def placed(prompt: Turns, listed: list[Any], folder: Path | None, fetch: bool) -
         prompt = [*prompt[:first], {**asked, "content": empty * len(marks) + asked["content"]}, *prompt[first + 1 :]]
     names = files_in(prompt)
     if names.count("") != len(marks) and ("" in names or len(names) != len(marks)):
-        raise BadImage(f"count is {len(marks)}, and the prompt has {names.count('')} places for one. Make them agree.")
+        raise BadImage(f"count is {len(marks)}, and the prompt has places for {names.count('')}. Make them agree.")
     waiting = (one.strip(_EDGE) for one in marks)
 
     def checked(found: re.Match[str]) -> str:
@@ -55,7 +55,8 @@ def placed(prompt: Turns, listed: list[Any], folder: Path | None, fetch: bool) -
         try:
             describe(path := find(name, folder, fetch))
         except BadImage as error:
-            raise BadImage(f"{name.partition('?')[0]:.120} {error}") from None
+            shown = "" if name.startswith((STASHED, "data:")) else f"{name.partition('?')[0]:.120} "
+            raise BadImage(f"{shown}{error}") from None
         return mark(str(path))
 
     return [{**turn, "content": _MARK.sub(checked, turn["content"])} for turn in prompt]
