@@ -14,6 +14,7 @@ from nbkit.data.images.image_files import BadImage, describe, find
 from nbkit.data.images.marks import files_in
 from nbkit.data.readers.rows import read_rows
 from nbkit.data.row_log import RowLog
+from nbkit.errors import DataError
 
 _PEEKED = 1000  # rows
 _LONGEST_NAME = 2000
@@ -21,8 +22,11 @@ _LONGEST_NAME = 2000
 
 def image_files(config: Config, source: Any, split: str | None) -> dict[Path, str]:
     """Each image's name beside the bundle's rows."""
-    first = (json.dumps(row.cells).lower() for row in islice(read_rows(source, split, RowLog()), _PEEKED))
-    if "images" not in (config.columns or {}) and not any('"image' in row for row in first):
+    shows_images = "images" in (config.columns or {})
+    with contextlib.suppress(DataError):  # whether other data can be read is the run's business
+        first = islice(read_rows(source, split, RowLog()), _PEEKED)
+        shows_images |= any('"image' in json.dumps(row.cells).lower() for row in first)
+    if not shows_images:
         return {}
     reader = ExampleReader(source, split, config.columns, None, None, config.fetch_images)
     files = {Path(name) for example in reader for name in files_in(example.prompt)}

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from nbkit.data.example import Picture
-from nbkit.model.structure import text_decoder
 
 # What a layer of the tower holds at once for each patch without a backward pass, as multiples of its two widths.
 _WIDTHS, _INNER_WIDTHS = 10, 3
@@ -48,7 +47,7 @@ class Images:
             width=width,
             inner_width=first("intermediate_size", default=4 * width),
             layers=len(getattr(config, "fullatt_block_indexes", None) or range(first("num_hidden_layers", "depth"))),
-            weights=model.base_model.num_parameters() - sum(one.numel() for one in text_decoder(model).parameters()),
+            weights=model.base_model.num_parameters() - sum(one.numel() for one in model.get_decoder().parameters()),
         )
 
     @property
