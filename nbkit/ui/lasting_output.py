@@ -10,9 +10,11 @@ from html import escape
 
 from IPython.display import display
 
+from nbkit.ui import kernel
 from nbkit.ui.widgets import Widget, WidgetSet, view_of
 
 Bundle = dict[str, str]  # an output, by media type
+_SHELF: "kernel.Shelf[WidgetSet]" = kernel.Shelf(room=4)
 
 # JupyterLab offers no way to a cell's outputs but through the shared text of its editor. Elsewhere, the copy stays.
 _WRITE = """try {
@@ -51,3 +53,17 @@ class LastingOutput:
         output = escape(json.dumps({"key": self._key, "data": self._bundle}))
         writer = f'<i class="nbk-writer" data-output="{output}" onanimationend="{escape(_WRITE)}"></i>'
         self.widget.value = f'<div class="{name}">{html}{writer}</div>'
+
+
+class CellOutput:
+    """Shows `widget` while its cell runs, and then an ordinary output in its place. `about` is for pages without it."""
+
+    def __init__(self, widget: Widget, about: str) -> None:
+        _SHELF.add(widgets := WidgetSet())  # a page that was reloaded gets the output through these, after the cell
+        self._output = LastingOutput(widgets)
+        self._frame = widgets.column([widget])
+        self._output.show(self._frame, about)
+
+    def finish(self, bundle: Bundle) -> None:
+        self._output.write(bundle, last=True)
+        self._frame.children = [self._output.widget]

@@ -115,6 +115,12 @@ class Lab:
         page.goto(f"{self._url}/lab/workspaces/{name[:8]}/tree/{name}?token={self._token}")
         return Notebook(page, self.work / name)
 
+    def shared(self, browser):
+        """A notebook of three cells, whose page and kernel stay for the next caller."""
+        if not self._pages:
+            self._shared = self.open(browser, "", "", "")
+        return self._shared
+
     def close_notebooks(self):
         while self._pages:
             self._pages.pop().close()
@@ -158,14 +164,14 @@ class Notebook:
     def output(self, index):
         return self.page.locator(".jp-Notebook .jp-CodeCell").nth(index).locator(".jp-OutputArea")
 
-    def run(self, index):
-        """Start a cell without waiting for it, and return its outputs' place on the page."""
+    def run(self, index, wait=False):
+        """Start a cell, and return its outputs' place on the page."""
         self.page.evaluate(f"jupyterapp.shell.currentWidget.content.activeCellIndex = {index}")
-        self.command("notebook:run-cell")
+        self.command("notebook:run-cell", wait)
         return self.output(index)
 
-    def command(self, name):
-        self.page.evaluate("name => { jupyterapp.commands.execute(name) }", name)
+    def command(self, name, wait=False):
+        self.page.evaluate(f"async name => {{ {'await' * wait} jupyterapp.commands.execute(name) }}", name)
 
     def saved_outputs(self, index):
         self.save()

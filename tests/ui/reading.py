@@ -41,5 +41,11 @@ def find(widget, name):
     return next(matches, None)
 
 
+def tick(widget):
+    """As the page does, for every clock that is in sight."""
+    for button in [w for w in walk(widget) if "nbk-refresh" in w._dom_classes]:
+        button.click()
+
+
 def press(widget, label):
     next(w for w in walk(widget) if isinstance(w, ipywidgets.Button) and w.description == label).click()

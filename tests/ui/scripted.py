@@ -10,9 +10,10 @@ from nbkit.jobs.job import Job
 from nbkit.planning.plan import Fix, Plan
 from nbkit.settings import Settings
 from nbkit.store.event_log import EventWriter
-from nbkit.store.events import Begin, End, Evaluated, Failure, Joined, Memory, Phase, Start, Step
+from nbkit.store.events import Begin, End, Evaluated, Failure, Joined, Judged, Memory, Phase, Saved, Start, Step
 from nbkit.store.folder import RunFolder
 from nbkit.system.processes import ProcessId
+from nbkit.verdicts.verdict import Verdict
 
 GIB = 2**30
 MARKUP = '<img src=x onerror="window.attacked=1"><b id="injected">$x$</b>'
@@ -76,20 +77,39 @@ def memory_plan(activations=3.0):
     )
 
 
+def ended_run(path, status="finished", steps=20, verdict=None, **fields):
+    run = ScriptedRun(path, **fields)
+    run.begin(20)
+    run.train(steps)
+    run.evaluate()
+    run.save()
+    if verdict:
+        run.judge(verdict)
+    run.end(status)
+    return run
+
+
 class ScriptedRun:
-    def __init__(self, path, kind="train", cards=(None, None), model="owner/model", deadline=None):
+    def __init__(self, path, kind="train", cards=(None, None), model="owner/model", deadline=None, **fields):
         """`cards` has each rank's GPU, by UUID, or None for the CPU."""
         self.folder = RunFolder(path)
         self.folder.create(kind, ranks=len(cards))
         if kind == "train":
-            Config(model=model, data="pairs.jsonl").save(self.folder.config_file)
+            Config(model=model, data="pairs.jsonl", **fields).save(self.folder.config_file)
         self.step = 0
         self._noise = random.Random(0)
+        self._cards, self._attempt = cards, 0
+        self.start(deadline)
+
+    def start(self, deadline=None):
+        """Also after an end, as a resume does."""
+        cards, self._attempt = self._cards, self._attempt + 1
+        self.folder.stop_file.unlink(missing_ok=True)
         self._stand_in = subprocess.Popen(["cat"], stdin=subprocess.PIPE)  # lives until its input is closed
         process = ProcessId.of(self._stand_in.pid)
-        self.supervisor = EventWriter(self.folder, "supervisor", 1)
+        self.supervisor = EventWriter(self.folder, "supervisor", self._attempt)
         self.supervisor.write(Start(home=str(self.folder.path), deadline=deadline, process=process))
-        self.ranks = [EventWriter(self.folder, f"rank-{rank}", 1, rank) for rank in range(len(cards))]
+        self.ranks = [EventWriter(self.folder, f"rank-{rank}", self._attempt, rank) for rank in range(len(cards))]
         for writer, uuid in zip(self.ranks, cards, strict=True):
             writer.write(Joined(process=process, device="Tesla T4" if uuid else "cpu", uuid=uuid))
 
@@ -116,6 +136,12 @@ class ScriptedRun:
     def evaluate(self, **scores):
         row = scores or {f"eval_{name}": value for name, value in metrics(self.step).items()}
         self.ranks[0].write(Evaluated(metrics={**row, "step": self.step}))
+
+    def save(self):
+        self.ranks[0].write(Saved(step=self.step))
+
+    def judge(self, word="better", text="on 40 pairs, the margin changed by +0.100.", problems=()):
+        self.ranks[0].write(Judged(self.step, Verdict(word, f"{word.capitalize()}: {text}", None, problems)))
 
     def memory(self, rank, **gibibytes):
         self.ranks[rank].write(Memory(**{part: int(size * GIB) for part, size in gibibytes.items()}))

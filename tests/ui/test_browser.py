@@ -1,12 +1,14 @@
 """Chromium against a real JupyterLab, on today's ipywidgets and on Colab's."""
 
 import re
+from pathlib import Path
 
 import pytest
 
-from nbkit import Run
+from nbkit import Config, Run
+from nbkit.system.files import cache_dir, write_json
 from tests.ui.lab import WIDGETS_7, Lab, chromium
-from tests.ui.scripted import MARKUP
+from tests.ui.scripted import MARKUP, ended_run, memory_plan
 
 pytestmark = pytest.mark.full
 
@@ -42,6 +44,7 @@ def server(request, tmp_path_factory):
 
 @pytest.fixture
 def lab(server):
+    server.close_notebooks()
     yield server
     server.close_notebooks()
 
@@ -57,7 +60,7 @@ def unfold(output, title):
     output.locator(f'summary:visible:has(b:text-is("{title}"))').last.click()
 
 
-def test_the_form_starts_two_ranks_follows_them_and_stops_them(lab, browser, expect, tiny_model, pairs_file):
+def test_the_form_starts_two_ranks_and_stops_them_after_a_restart(lab, browser, expect, tiny_model, pairs_file):
     (lab.work / "pairs.jsonl").write_bytes(pairs_file.read_bytes())
     folder = lab.work / "trained"
     notebook = lab.open(
@@ -65,6 +68,7 @@ def test_the_form_starts_two_ranks_follows_them_and_stops_them(lab, browser, exp
         # As on Colab, where nbkit uses no thread: every update seen below comes from the page's clock.
         "import os; os.environ['COLAB_RELEASE_TAG'] = 'test'\nimport nbkit\nform = nbkit.form()\nform",
         "import ipykernel, ipywidgets\nprint(ipywidgets.__version__, ipykernel.__version__, form.run.status)",
+        "print(form.run.status, form.config.max_steps)",
     )
     output = notebook.run(0)
     output.get_by_label("Model", exact=True).fill(str(tiny_model))
@@ -89,8 +93,13 @@ def test_the_form_starts_two_ranks_follows_them_and_stops_them(lab, browser, exp
         timeline = row.locator("polyline")
         expect(timeline).not_to_have_attribute("points", timeline.get_attribute("points"))
         expect(output.locator(".nbk-chart")).to_have_count(4)
+
+        notebook.restart()
+        output = notebook.run(0, wait=True)
+        expect(notebook.run(2)).to_have_text("running 100000")
+        expect(loss).not_to_have_text(loss.text_content())
         output.get_by_role("button", name="Stop").click()
-        expect(output.locator(".nbk-facts").first).to_contain_text("Stopped after")
+        expect(output.locator(".nbk-facts:visible").first).to_contain_text("Stopped after")
     finally:
         if folder.exists():
             Run(folder).stop()
@@ -150,3 +159,218 @@ def test_file_names_stay_text_and_a_cell_run_again_closes_its_widgets(lab, brows
     expect(output.get_by_label("Data", exact=True)).to_have_value(name)
     expect(output.locator(".nbk-timeline")).to_contain_text(re.compile(r"last ([3-9]|\d\d)s"))  # the monitor ticks
     assert notebook.page.evaluate("!window.attacked && !document.querySelector('#injected')")
+
+
+# The checks below share a page and a kernel. Each has a working folder of its own, where it scripts the runs.
+
+FORM = "form = nbkit.form({})\nform"
+STYLES = """card => [...card.querySelectorAll('*')].filter(one => !one.closest('.nbk-clockwork')).map(one => {
+    const {display, font, color, backgroundColor, margin, padding, border, width, height} = getComputedStyle(one);
+    return [one.className, display, font, color, backgroundColor, margin, padding, border, width, height].join();
+})"""
+
+
+@pytest.fixture
+def notebook(server, browser):
+    return server.shared(browser)
+
+
+@pytest.fixture
+def show(notebook, tmp_path):
+    """Runs code in a cell, and returns its outputs once it has ended."""
+
+    def run(code, cell=0, wait=True):
+        notebook.write(cell, f"import os, nbkit; os.chdir({str(tmp_path)!r})\n{code}")
+        return notebook.run(cell, wait)
+
+    yield run
+    for cell in range(3):
+        notebook.write(cell, "")
+    notebook.command("notebook:clear-all-cell-outputs")
+
+
+def button(output, name):
+    return output.get_by_role("button", name=name, exact=True)
+
+
+def form_that_starts(run):
+    config = "nbkit.Config(model='./m', data='./d')"
+    return f"from nbkit.ui.form.form import Form\nform = Form({config}, {run}, nbkit.Run)\nform"
+
+
+def saved_text(notebook, cell):
+    return "".join(text for saved in notebook.saved_outputs(cell) for text in saved["data"]["text/plain"])
+
+
+def test_a_cell_run_again_keeps_the_edits_and_the_run_until_its_config_changes(show, expect, tmp_path):
+    ended_run(tmp_path / "nbkit-runs/done")
+    output = show(FORM.format(""))
+    output.get_by_label("Model", exact=True).fill("mine")
+    unfold(output, "Runs")
+    button(output, "Open").click()
+    expect(output).to_contain_text("Finished 20 steps")
+    output = show(FORM.format(""))
+    expect(output).to_contain_text("Your edits to model were kept")
+    expect(output.get_by_label("Model", exact=True)).to_have_value("mine")
+    expect(output.locator(".nbk-facts:visible")).to_contain_text("Finished 20 steps")
+    expect(show("print(form.run.folder.name)", 1)).to_have_text("done")
+    output = show(FORM.format("nbkit.Config(model='other', data='./d')"))
+    expect(output.get_by_label("Model", exact=True)).to_have_value("other")
+    expect(show("print(form.run)", 1)).to_have_text("None")
+
+
+def test_a_run_that_holds_the_gpus_is_offered_live_with_stop(show, expect, scripted):
+    run = scripted()
+    run.begin(100)
+    holder = cache_dir("gpus") / "GPU-scripted.json"
+    write_json(holder, str(run.folder.path))
+    row = show(FORM.format("")).locator(".nbk-current")
+    holder.unlink()
+    run.train(7)
+    expect(row).to_contain_text("step 7 of 100")
+    button(row, "Stop").click()
+    expect(row).to_contain_text("Stopping")
+    assert run.job().stopping
+
+
+@pytest.mark.parametrize("blocking", [False, True], ids=["form", "cell"])
+def test_the_summary_reaches_the_saved_notebook_after_a_reload(show, notebook, expect, scripted, blocking):
+    run = scripted()
+    run.begin(9)
+    run.train(3)
+    if blocking:
+        output = show("run = nbkit.Run('run-0').watch()", wait=False)
+    else:
+        output = show(form_that_starts("lambda _: nbkit.Run('run-0')"))
+        button(output, "Start").click()
+    expect(output).to_contain_text("3 of 9")
+    notebook.reload()
+    run.train(6)
+    if not blocking:  # a page gets its widgets back only from an idle kernel
+        expect(output).to_contain_text("9 of 9")
+    run.end()
+    expect(output.locator(".jp-OutputArea-output > .nbk .nbk-facts")).to_contain_text("Finished 9 steps")
+    expect(output.locator(".nbk-facts:visible")).to_have_count(1)
+    assert "Finished 9 steps" in saved_text(notebook, 0)
+
+
+def test_a_stopped_runs_advice_runs_as_pasted_and_a_resumed_one_has_both_times(show, expect, scripted):
+    run = scripted()
+    run.begin(9)
+    run.train(3)
+    run.save()
+    output = show(form_that_starts("lambda _: nbkit.Run('run-0')"))
+    button(output, "Start").click()
+    expect(output).to_contain_text("3 of 9")
+    run.end("stopped")
+    expect(button(output, "Resume")).to_be_visible()
+    advice = output.locator(".nbk-notice:visible code").text_content()
+    pasted = f"from unittest.mock import patch\nwith patch('nbkit.Run.resume', lambda run: print(run)): {advice}"
+    expect(show(pasted, 1)).to_contain_text("run-0: stopped at step 3")
+
+    run.start()
+    button(output, "Resume").click()
+    expect(output.locator(".nbk-figures")).to_contain_text(re.compile(r"Elapsed.*\ds.*Since resuming.*\ds"))
+    run.end()
+    expect(output.locator(".nbk-facts:visible")).to_contain_text("since resuming")
+
+
+def test_the_list_watches_opens_and_compares_and_fits_a_narrow_window(show, notebook, expect, tmp_path):
+    ended_run(tmp_path / "nbkit-runs/first", verdict="better", beta=0.5, learning_rate=1e-4, lora_r=8)
+    ended_run(tmp_path / f"nbkit-runs/{MARKUP.replace('/', '')}", "stopped", 5, model="owner/a-model-with-a-long-name")
+    output = show("nbkit.list_runs()")
+    expect(output.locator(".nbk-run", has_text="first")).to_contain_text(re.compile("Finished.*20 of 20.*better"))
+    expect(button(output, "Resume")).to_have_count(1)
+    for box in output.get_by_role("checkbox").all():
+        box.check()
+    button(output, "Compare").click()
+    alone = show("nbkit.compare('nbkit-runs')", 1)
+    size = notebook.page.viewport_size
+    try:
+        for width in (size["width"], 700, 520):
+            notebook.page.set_viewport_size(size | {"width": width})
+            for table in (output.locator(".nbk-results"), alone.locator(".nbk-results")):
+                expect(table).to_contain_text("a-model-with-a-long-name")
+                notebook.page.wait_for_function(
+                    "one => one.scrollWidth <= one.clientWidth && one.getBoundingClientRect().right < innerWidth",
+                    arg=table.element_handle(),
+                )
+    finally:
+        notebook.page.set_viewport_size(size)
+    button(output.locator(".nbk-run", has_text="first"), "Open").click()
+    expect(output.locator(".nbk-verdict:visible")).to_contain_text("Better")
+    assert notebook.page.evaluate("!window.attacked && !document.querySelector('#injected')")
+
+
+def test_a_preset_and_save_leave_the_users_values_alone(show, expect, tmp_path):
+    Config(model="theirs", data="d").save(tmp_path / "nbkit.yaml")
+    output = show(FORM.format("nbkit.Config(model='./m', data='./d')"))
+    for section in ("Training", "Load or save"):
+        unfold(output, section)
+    output.get_by_label("batch_size").fill("3")
+    button(output, "Quick trial").click()
+    expect(output.get_by_label("max_steps")).to_have_value("10")
+    expect(output.get_by_label("batch_size")).to_have_value("3")
+    button(output, "Save").dblclick()
+    expect(output).to_contain_text("holds other settings")
+    assert Config.load("nbkit.yaml").model == "theirs"
+    button(output, "Replace").click()
+    expect(output).to_contain_text("Saved")
+    assert Config.load("nbkit.yaml").batch_size == 3
+
+
+def test_an_error_about_a_missing_file_goes_by_itself(show, expect):
+    output = show(FORM.format("nbkit.Config(model='./m', data='pairs.jsonl')"))
+    button(output, "Start").click()
+    expect(output).to_contain_text("There is no file or folder pairs.jsonl")
+    Path("pairs.jsonl").touch()
+    expect(output).not_to_contain_text("There is no file or folder pairs.jsonl")
+
+
+def test_start_says_that_a_run_has_finished_and_a_refusal_keeps_apply(show, expect, scripted, tmp_path):
+    ended_run(tmp_path / "done")
+    refused = scripted()
+    output = show(form_that_starts("lambda config: nbkit.Run('run-0' if config.output_dir else 'done')"))
+    button(output, "Start").click()
+    expect(output).to_contain_text("Nothing was trained")
+    expect(button(output, "Train longer")).to_be_visible()
+    button(output, "Start a new run").click()
+    expect(button(output, "Stop")).to_be_visible()
+    (plan := memory_plan(activations=11)).save(refused.folder.plan_file)
+    refused.end("failed", message=plan.refusal(), error="ConfigError")
+    button(output, "Apply").click()
+    expect(output.get_by_label("max_length")).to_have_value("2048")
+
+
+def test_a_double_click_asks_once_and_pauses_once(show, expect, tmp_path):
+    ended_run(tmp_path / "done").folder.base_file.touch()
+    asking = """
+from unittest import mock
+from nbkit.ui.panel import prompt_box
+asked = prompt_box.GenerationTask = mock.Mock(**{"return_value.task.done.return_value": False})
+asked.return_value.task.phase = "answering"
+run = nbkit.Run("done").watch()
+nbkit.monitor()
+"""
+    output = show(asking)
+    button(output, "Ask").dblclick()
+    button(output, "Pause").dblclick()
+    expect(output).to_contain_text(re.compile("Answering.*paused", re.S))
+    expect(show("print(asked.call_count, asked().task.cancel.call_count)", 1)).to_have_text("1 0")
+    expect(output).to_contain_text("paused")
+    button(output, "Cancel").click()
+    expect(button(output, "Ask")).to_be_enabled()
+
+
+def test_other_outputs_leave_a_forms_styles_alone(show, notebook, expect, tmp_path):
+    ended_run(tmp_path / "nbkit-runs/done")
+    output = show(FORM.format(""))
+    for section in ("Data", "LoRA", "Runs"):
+        unfold(output, section)
+    notebook.page.mouse.move(0, 0)
+    card = output.locator(".nbk").first
+    show("pass", 1)
+    before = card.evaluate(STYLES)
+    for code in ("nbkit.monitor()", "nbkit.compare('nbkit-runs')"):
+        expect(show(code, 1).locator(".nbk")).to_be_visible()
+        assert card.evaluate(STYLES) == before

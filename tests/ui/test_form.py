@@ -3,13 +3,14 @@ from pathlib import Path
 
 import pytest
 
+import nbkit
 from nbkit.config import Config
 from nbkit.errors import ConfigError, RunError
 from nbkit.jobs.job import Job
 from nbkit.samples import DEMO_MODEL
 from nbkit.ui.form.form import Form
-from tests.ui.reading import find, page, press, walk
-from tests.ui.scripted import MARKUP
+from tests.ui.reading import find, page, press, tick, walk
+from tests.ui.scripted import MARKUP, ended_run
 
 BASIC = Config(model="owner/model", data="pairs.jsonl")
 UNUSUAL = BASIC.replace(
@@ -24,6 +25,16 @@ UNUSUAL = BASIC.replace(
     target_modules=["q_proj", "v_proj"],
     trust_remote_code=True,
     recompute=0,
+    use_weighting=True,
+    use_dora=True,
+    use_rslora=True,
+    modules_to_save=["lm_head"],
+    revision="1234567",
+    system_prompt="Be brief.\nBe kind. ",
+    chat_template_kwargs={"enable_thinking": False},
+    eval_data="other.jsonl",
+    keep="best",
+    patience=2,
     time_budget=3600,
 )
 
@@ -143,6 +154,34 @@ def test_presets_undo_each_other_and_follow_the_fields(open_form):
     assert buttons.value is None
 
 
+def test_a_preset_leaves_what_the_user_gave_and_says_so(open_form):
+    form = open_form(BASIC.replace(max_length=2048))
+    enter(form, batch_size="8", num_processes="2")
+    buttons = find(form.widget, "presets")
+    buttons.value = "Quick trial"
+    assert form.config == BASIC.replace(max_length=2048, num_processes=2, max_steps=10, max_samples=100)
+    assert buttons.value == "Quick trial" and "You set batch_size=8 , max_length=2048" in page(form.widget).text
+    enter(form, max_samples="50")
+    buttons.value = "Two T4s"
+    buttons.value = "Automatic"
+    assert form.config == BASIC.replace(max_length=2048, num_processes=2, max_samples=50)
+
+
+def test_a_switch_that_may_be_auto_is_a_menu(open_form):
+    form = open_form()
+    find(form.widget, "field-train_on_prompt").label = "no"
+    assert form.config.train_on_prompt is False
+
+
+def test_a_config_of_the_first_release_keeps_its_defaults(open_form):
+    Path("nbkit.yaml").write_text("version: 1\nmodel: m\ndata: d")
+    form = open_form()
+    press(form.widget, "Load")
+    enter(form, epochs="2")
+    assert form.config == Config.load("nbkit.yaml").replace(epochs=2)
+    assert "Release 0.1" in page(form.widget).text and "beta=0.1" in page(form.widget).text
+
+
 def test_it_names_the_platform_and_devices_and_offers_files(open_form, driver, monkeypatch):
     monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive")
     Path("found.csv").touch()
@@ -169,6 +208,34 @@ def test_saving_does_not_overwrite_another_kind_of_file(open_form):
     assert Path("nbkit.yaml").read_text() == "my notes" and "left alone" in page(form.widget).text
 
 
+def test_saving_asks_before_it_replaces_other_settings(open_form):
+    UNUSUAL.save("nbkit.yaml")
+    form = open_form()
+    press(form.widget, "Save")
+    press(form.widget, "Save")
+    assert Config.load("nbkit.yaml") == UNUSUAL and "holds other settings" in page(form.widget).text
+    press(form.widget, "Replace")
+    assert Config.load("nbkit.yaml") == BASIC
+    enter(form, epochs="2")
+    press(form.widget, "Save")  # its own file
+    assert Config.load("nbkit.yaml").epochs == 2
+    UNUSUAL.save("nbkit.yaml")
+    press(form.widget, "Save")
+    assert Config.load("nbkit.yaml") == UNUSUAL
+
+
+@pytest.mark.parametrize("button", ["Start", "Choose columns from menus", "Load"])
+def test_an_error_about_a_missing_file_goes_when_it_is_there(open_form, button):
+    form = open_form(start=nbkit.train)
+    press(form.widget, button)
+    tick(form.widget)
+    assert "nbk-error" in page(find(form.widget, "message")).html
+    for name in ("pairs.jsonl", "nbkit.yaml"):
+        Path(name).touch()
+    tick(form.widget)
+    assert find(form.widget, "message") is None
+
+
 @pytest.mark.parametrize("config", [BASIC, UNUSUAL, BASIC.replace(model='x")\nimport os  # \u2028', data=MARKUP)])
 def test_the_code_shown_repeats_the_run(open_form, config):
     shown = page(find(open_form(config).widget, "code"))
@@ -183,6 +250,7 @@ def test_data_in_memory_is_kept_until_something_else_is_typed(open_form):
     form = open_form(BASIC.replace(data=rows))
     enter(form, epochs="2")
     assert form.config.data is rows
+    assert "eval_data=eval_data, # your list" in page(open_form(BASIC.replace(eval_data=rows)).widget).text
     assert "data=data, # your list" in page(form.widget).text
     enter(form, data="other.csv")
     assert form.config.data == "other.csv"
@@ -266,6 +334,62 @@ def test_a_redraw_that_fails_says_so_and_the_next_one_recovers(open_form, monkey
     assert "Not current: OSError('Transport" in page(form.widget).text
     press(form.widget, "Refresh")
     assert "Not current" not in page(form.widget).text
+
+
+def test_the_settings_of_a_finished_run_say_so_and_offer_a_new_one(open_form, scripted, started, tmp_path):
+    earlier = ended_run(tmp_path / "earlier")
+    (tmp_path / "earlier-2").mkdir()
+    form = open_form(start=lambda config: started.append(config) or (scripted() if config.output_dir else earlier))
+    press(form.widget, "Start")
+    assert "Nothing was trained" in page(form.widget).text and find(form.widget, "Train longer")
+    button = find(form.widget, "Start a new run")
+    button.click()
+    button.click()
+    assert [config.output_dir for config in started] == [None, str(tmp_path / "earlier-3")]
+    assert find(form.widget, "Stop") and form.config == BASIC
+
+
+def test_a_folder_that_holds_other_settings_offers_a_new_run(open_form, scripted, tmp_path):
+    def start(config):
+        if Path(config.output_dir).exists():
+            raise ConfigError("It holds a run with other settings.")
+        return scripted()
+
+    form = open_form(BASIC.replace(output_dir=ended_run(tmp_path / "earlier")), start)
+    press(form.widget, "Start")
+    press(form.widget, "Start a new run")
+    assert form.config.output_dir == str(tmp_path / "earlier-2") and find(form.widget, "Stop")
+
+
+def test_a_run_left_for_the_settings_stays_in_sight_and_leaves_its_summary(open_form):
+    form = open_form()
+    press(form.widget, "Start")
+    press(form.widget, "Back to the settings")
+    assert "Running" in page(find(form.widget, "current")).text
+    form.run.train(2)
+    form.run.end()
+    find(form.widget, "Refresh").click()
+    assert "Finished 2 steps" in page(form.widget).text
+
+
+@pytest.mark.full
+def test_a_finished_run_is_trained_longer_from_the_form(tiny_model, pairs_file):
+    form = nbkit.form(Config(model=tiny_model, data=pairs_file, max_steps=2))
+    press(form.widget, "Start")
+    form.run.wait()
+    tick(form.widget)
+    find(form.widget, "length").value = "2"
+    press(form.widget, "Train longer")
+    assert "Give a greater total" in page(form.widget).text
+    find(form.widget, "length").value = "3"
+    press(form.widget, "Train longer")
+    form.run.wait()
+    tick(form.widget)
+    assert "Finished 3 steps" in page(form.widget).text and "since resuming" in page(form.widget).text
+    press(form.widget, "Back to the settings")
+    press(form.widget, "Start")
+    assert "Nothing was trained" in page(form.widget).text
+    form.close()
 
 
 def test_a_failed_run_brings_the_settings_back_with_the_reason(open_form):

@@ -138,6 +138,33 @@ def test_running_the_forms_cell_again_rejoins_its_run(kernel):
     assert summary["transient"] == slot["transient"] and "Finished 2 steps" in summary["data"]["text/plain"]
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("cell", ["edited", None], ids=["cells have ids", "cells have none"])
+def test_a_form_keeps_its_edits_and_its_run_until_its_cells_config_changes(kernel, cell):
+    def again(rows, attended=True):
+        table = f"__import__('pandas').DataFrame({{'prompt': {rows}}})"
+        kernel.run(f"form = Form(config.replace(data={table}), start); other = Form(config, start)", cell, attended)
+        return kernel.ask("form.config.epochs, form.config.max_steps, form.run is not None, other.config.epochs")
+
+    again(["a"])
+    kernel.run("find(form.widget, 'field-epochs').value = '3'; find(form.widget, 'presets').value = 'Quick trial'", "b")
+    kernel.run("press(form.widget, 'Start'); form.run.end(); press(form.widget, 'Refresh')", "b")
+    assert again(["a"]) == "3.0 10 True 1.0"
+    kernel.run("find(form.widget, 'presets').value = 'Automatic'", "b")
+    assert again(["a"], attended=False) == "1.0 None False 1.0"
+    assert again(["a"]) == "3.0 None True 1.0"
+    assert again(["b"]) == "1.0 None False 1.0"
+
+
+def test_no_token_is_kept_with_the_edits(kernel):
+    token = "hf_" + "c" * 34
+    kernel.run("form = Form(config, start)", "secret")
+    kernel.run(f"form.config = config.replace(data='{token}.csv', seed=78901)", "b")
+    kernel.run(f"find(form.widget, 'field-revision').value = '{token}'", "b")
+    kept = "".join(file.read_text() for file in Path(os.environ["NBKIT_CACHE"]).glob("forms/*/*.json"))
+    assert "78901" in kept and token not in kept
+
+
 def test_the_monitor_goes_on_while_another_cell_runs_except_on_colab(kernel):
     busy = """
 shown, until = page(monitor.widget).html, time.time() + {}

@@ -1,4 +1,5 @@
 import time
+from pathlib import Path
 
 import pytest
 
@@ -6,7 +7,7 @@ from nbkit.config import Config
 from nbkit.errors import DataError
 from nbkit.ui.form import preview_pane
 from nbkit.ui.form.form import Form
-from tests.ui.reading import find, page, press
+from tests.ui.reading import find, page, press, tick
 from tests.ui.scripted import data_report, memory_plan
 
 
@@ -89,6 +90,36 @@ def test_what_does_not_fit_offers_changes_that_would(form, previews):
 
 def test_a_fault_in_the_data_is_shown_before_any_start(form, previews):
     assert "Row 3 has no prompt." in answer(form, previews, error=DataError("Row 3 has no prompt."))
+
+
+def test_a_start_that_is_refused_for_lack_of_memory_keeps_the_fixes(form, previews):
+    press(form.widget, "Start")
+    (plan := memory_plan(activations=11)).save(form.run.folder.plan_file)
+    form.run.end("failed", message=plan.refusal(), error="ConfigError")
+    tick(form.widget)
+    assert "The run did not start" in page(form.widget).text
+    press(form.widget, "Apply")
+    assert form.config.max_length == 2048
+
+
+def test_another_failure_does_not_hide_the_fixes(form, previews):
+    press(form.widget, "Start")
+    form.run.end("failed", message="GPU 0 ran out of memory.")
+    tick(form.widget)
+    tick(form.widget)
+    vars(previews[-1]).update(report=data_report(), plan=memory_plan(activations=11))
+    tick(form.widget)
+    assert "ran out of memory" in page(form.widget).text and find(form.widget, "Apply")
+
+
+def test_the_data_is_read_again_once_its_file_has_changed(form, previews):
+    answer(form, previews, error=DataError("There is no file or folder d."))
+    Path("d").touch()
+    tick(form.widget)
+    assert "no file" not in page(form.widget).text
+    answer(form, previews, error=DataError("The Hub cannot be reached."))
+    press(form.widget, "Check again")
+    assert "1,000 pairs" in answer(form, previews, report=data_report())
 
 
 @pytest.mark.full

@@ -97,6 +97,26 @@ def test_a_comparison_says_when_its_figures_do_not_rank_the_runs(tmp_path):
     assert "different pairs" in repr(nbkit.compare(runs[::2]))
 
 
+def test_a_comparisons_advice_fits_its_runs(tmp_path):
+    def advice(*runs):
+        return repr(nbkit.compare(runs)).splitlines()[2 + len(runs) :]
+
+    shared = [scripted(tmp_path / f"seed-{seed}", seed=seed, eval_data="test.jsonl") for seed in (1, 2)]
+    assert advice(*shared) == []
+    unscored = scripted(tmp_path / "unscored", status="stopped", beta=0.5, seed=3)
+    assert advice(shared[0], unscored) == []
+
+    runs = {method: ScriptedRun(tmp_path / method, method=method) for method in ("sft", "kto", "dpo")}
+    for method, run in runs.items():
+        run.train(2)
+        run.evaluate(eval_loss=1.0, **{"eval_rewards/accuracies": 0.5} if method == "dpo" else {})
+        run.end()
+    assert advice(runs["sft"], runs["kto"]) == [
+        "The loss changes scale with `method`, and so does not rank these runs."
+    ]
+    assert f"`nbkit.Run('{tmp_path / 'dpo'}').evaluate()` adds" in advice(runs["sft"], runs["dpo"])[-1]
+
+
 def test_a_comparison_gives_each_warning_once(tmp_path):
     for name in "ab":
         run = scripted(tmp_path / name)

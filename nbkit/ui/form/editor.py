@@ -134,7 +134,9 @@ class Editor:
         changes = []
         for field in self._members(title):
             value = getattr(self._draft, field.name)
-            if value != default_of(field.name):
+            if values.in_memory(field.name, value):
+                changes.append(field.name)
+            elif value != default_of(field.name):
                 brief = values.shape_of(field.name) in ("line", "choice") and len(values.to_text(value)) <= 20
                 changes.append(f"{field.name} {values.to_text(value)}" if brief else field.name)
         return " · ".join(changes)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nbkit.config import Config
-from nbkit.errors import NbkitError
+from nbkit.errors import ConfigError, NbkitError
 from nbkit.jobs import listing
 from nbkit.jobs.job import Job
 from nbkit.store.folder import RunFolder
@@ -46,6 +46,7 @@ class Form:
         if edits := setup.editor.edits():
             kept = f"Your edits to {', '.join(f'`{name}`' for name in edits)} were kept."
             setup.kept.say("info", kept, ("Discard them", lambda: setup.editor.begin(self._given)))
+        self._trained = Path(place.run or ""), setup.editor.config  # a run, and the settings that it came from
         if place.run:
             with contextlib.suppress(NbkitError):  # its folder has been deleted
                 stage.recall(opened.get(Path(place.run)) or self._open_run(Path(place.run)))
@@ -90,15 +91,20 @@ class Form:
         """`beside` is the folder of a run with these settings, which a new one is to leave alone."""
         if self._stage.shown:  # the second half of a double click
             return
-        setup, began = self._setup, time.time()
+        setup, began, taken = self._setup, time.time(), None
         with setup.starting():
             config = setup.editor.require()
             changes = {"output_dir": str(_unused(beside))} if beside else {}
             if changes and config.output_dir:  # an empty box stays so, and later settings get their own folders
                 setup.editor.fill(changes)
-            self._show_started(self._start_run(config.replace(**changes)), began)
-        taken = setup.editor.config and setup.editor.config.output_dir
-        if not self._stage.shown and taken and RunFolder(taken).exists():
+            try:
+                run = self._start_run(config.replace(**changes))
+            except ConfigError as error:
+                taken = None if error.fields else config.output_dir
+                raise
+            self._trained = Path(run), setup.editor.config
+            self._show_started(run, began)
+        if taken and RunFolder(taken).exists():
             setup.message.offer(("Start a new run", lambda: self._start(Path(taken))))
 
     def _show_started(self, run: Any, began: float) -> None:
@@ -124,7 +130,7 @@ class Form:
 
     def _ended(self, reader: RunReader, run: Snapshot) -> None:
         """A failure brings the settings back, since that is where most are put right."""
-        if run.failure:
+        if run.failure and self._trained == (run.folder, self._setup.editor.config):
             self._stage.leave()
             if (plan := reader.plan.get()) and not plan.fits and run.failure.error == "ConfigError":
                 self._setup.preview.show_refusal(reader.report.get(), plan)

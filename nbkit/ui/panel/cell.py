@@ -3,10 +3,9 @@
 import time
 
 from nbkit.jobs.job import Job
-from nbkit.ui import kernel
 from nbkit.ui.clock import PERIOD
 from nbkit.ui.draw import markup
-from nbkit.ui.lasting_output import LastingOutput
+from nbkit.ui.lasting_output import CellOutput
 from nbkit.ui.panel.panel import Panel
 from nbkit.ui.panel.plain_progress import Echo
 from nbkit.ui.panel.prompt_box import PromptBox, can_answer
@@ -14,7 +13,6 @@ from nbkit.ui.panel.run_reader import RunReader
 from nbkit.ui.widgets import WidgetSet
 
 _HOW_TO_STOP = {"train": "Interrupt the kernel (■) to save and stop.", "launch": "Interrupt the kernel (■) to stop."}
-_SHELF: "kernel.Shelf[WidgetSet]" = kernel.Shelf(room=4)
 
 
 class CellView:
@@ -27,10 +25,8 @@ class CellView:
         self._due = time.monotonic() + PERIOD
         # Clicks wait in a queue while a cell runs, so a Stop button would do nothing.
         hint = widgets.html(markup.block("aside nbk-footer", markup.muted(_HOW_TO_STOP[job.kind])))
-        _SHELF.add(lasting := WidgetSet())  # a page that was reloaded gets the summary through these
-        self._output = LastingOutput(lasting)
-        self._frame = lasting.column([widgets.card([self._panel.widget, hint])])
-        self._output.show(self._frame, "nbkit's panel. If it does not appear, set NBKIT_PLAIN=1 for plain progress.")
+        about = "nbkit's panel. If it does not appear, set NBKIT_PLAIN=1 for plain progress."
+        self._output = CellOutput(widgets.card([self._panel.widget, hint]), about)
 
     def refresh(self) -> None:
         self._echo.flush()
@@ -44,8 +40,7 @@ class CellView:
         try:
             self._echo.flush(final=True)
             run = self._reader.snapshot()
-            self._output.write(self._reader.summary(run), last=True)
-            self._frame.children = [self._output.widget]
+            self._output.finish(self._reader.summary(run))
             if can_answer(run):
                 PromptBox(run).show_alone()
         finally:

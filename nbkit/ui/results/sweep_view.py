@@ -32,20 +32,26 @@ class SweepView:
 
     def close(self) -> None:
         comparison = Comparison(entries := self._read())
-        if kernel.shell():
-            self._draw(comparison)
+        bundle = {"text/html": comparison._repr_html_(), "text/plain": repr(comparison)}
+        if self._output:
+            self._output.finish(bundle)
+            self._widgets.close()
+        elif shell := kernel.shell():
+            shell.display_pub.publish(bundle)
         if not kernel.shell() or is_batch():
             print(comparison, flush=True)
         if any(entry.status in ("stopped", "failed") for entry in entries):
             print("The same call to `nbkit.sweep` goes on with the runs that have not finished.", flush=True)
 
     def _draw(self, comparison: Comparison) -> None:
-        from IPython.display import display
+        from nbkit.ui.lasting_output import CellOutput  # the command line should not wait for IPython to load
+        from nbkit.ui.widgets import WidgetSet
 
-        if self._output:
-            self._output.update(comparison)
-        else:
-            self._output = display(comparison, display_id=True)
+        if not self._output:
+            self._widgets = WidgetSet()
+            self._table = self._widgets.html(classes="copy")
+            self._output = CellOutput(self._table, "nbkit's sweep. If it does not appear, set NBKIT_PLAIN=1.")
+        self._table.value = comparison._repr_html_()
 
     def _log(self, entries: list[Entry]) -> None:
         for label, entry in zip(self._labels, entries, strict=True):

@@ -59,7 +59,9 @@ class RunRows:
     def _advance(self) -> None:
         until = time.monotonic() + _READING
         for run in self._going():
-            self._runs[run.folder] = self._lister.read(run.folder)
+            self._runs[run.folder] = now = self._lister.read(run.folder)
+            if run.folder == self._stage.folder and now and now.status not in ("running", "damaged"):
+                self._stage.recall(self._stage.run)
         while self._unread:
             path = self._unread.pop(0)
             self._runs[path] = self._lister.read(path)

@@ -1,11 +1,13 @@
 """One run in front of the user: its panel while it goes, and then its summary and what can be done next."""
 
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import ipywidgets
 
+from nbkit.errors import ConfigError
 from nbkit.jobs.job import Job
 from nbkit.store.folder import RunFolder
 from nbkit.ui.draw.markup import muted
@@ -63,7 +65,11 @@ class Stage:
         self.open(folder)
         if folder == self.folder:
             with self.message.reporting_errors():
-                self.follow(self.run.resume(wait=False, **changes))
+                began = time.time()
+                (job := Job(RunFolder(self.run.resume(wait=False, **changes)))).poll()
+                if changes and (job.progress.started or 0) < began:
+                    raise ConfigError("The run has already been that long. Give a greater total.")
+                self.follow(self.run)
 
     def _resume_shown(self, **changes: Any) -> None:
         self.resume(Path(self.run), **changes)
@@ -96,7 +102,7 @@ class Stage:
         live.clock.tick()
 
     def recall(self, run: Any) -> None:
-        """Take up a run from before the cell was run again. One that has ended leaves only its summary."""
+        """Take up a run that was here before. One that has ended leaves only its summary."""
         reader = RunReader(Job(RunFolder(run)))
         if (snapshot := reader.snapshot()).status == "running":
             self._follow(run, reader)

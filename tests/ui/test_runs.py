@@ -1,0 +1,102 @@
+import time
+
+import pytest
+
+import nbkit
+from nbkit import cli
+from nbkit.store.event_log import EventWriter
+from nbkit.store.events import End
+from nbkit.ui.panel.run_reader import RunReader
+from nbkit.ui.panel.summary_text import headline, summary_text
+from nbkit.ui.runs import run_rows
+from nbkit.ui.runs.run_browser import RunBrowser
+from nbkit.verdicts.verdict import UNJUDGED
+from tests.ui.reading import Page, find, page, press, tick
+from tests.ui.scripted import MARKUP, ended_run
+
+
+def test_the_list_has_each_runs_status_step_and_verdict(tmp_path, capsys):
+    ended_run(tmp_path / "nbkit-runs/sweep/beta-1", "stopped", 5, model=MARKUP.replace("/", ""))
+    time.sleep(0.02)
+    ended_run(tmp_path / "nbkit-runs/good", verdict="better")
+    ended_run(tmp_path / "nbkit-runs/broken").folder.header_file.write_text("{")
+    (tmp_path / "nbkit-runs/notes").mkdir()
+    runs = nbkit.list_runs()
+    assert runs.table[["name", "status", "step", "verdict"]].fillna("").to_numpy().tolist() == [
+        ["good", "finished", 20, "better"],
+        ["sweep/beta-1", "stopped", 5, ""],
+    ]
+    assert runs[0].verdict.word == "better" and runs["sweep/beta-1"].status == "stopped"
+    assert nbkit.compare(runs).table["verdict"][0] == "better" and len(nbkit.compare(runs[:1]).table) == 1
+    assert "onerror" not in Page(runs._repr_html_()).attributes
+    with pytest.raises(KeyError, match="has no run 'bad'"):
+        runs["bad"]
+    assert cli.main(["runs"]) == 0
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "finished 20 of 20 better" in printed and "broken/run.json is damaged" in printed
+
+
+def test_a_folder_without_runs_says_so(tmp_path):
+    assert "there is no folder" in repr(nbkit.list_runs()) and nbkit.list_runs().table.empty
+    (tmp_path / "file").touch()
+    with pytest.raises(nbkit.RunError, match="is a file"):
+        nbkit.list_runs("file")
+
+
+def test_many_runs_are_read_a_few_at_a_time(tmp_path, monkeypatch):
+    for number in range(10):
+        ended_run(tmp_path / str(number), steps=1)
+    monkeypatch.setattr(run_rows, "_READING", 0)
+    browser = RunBrowser(tmp_path, nbkit.Run)
+    assert "1 finished" in page(browser.widget).text
+    for _ in range(9):
+        tick(browser.widget)
+    assert page(browser.widget).text.count("Finished") == 8 and find(browser.widget, "Refresh") is None
+    press(browser.widget, "Show more")
+    assert page(browser.widget).text.count("Finished") == 10
+    browser.close()
+
+
+def test_a_resume_that_is_refused_says_why(tmp_path):
+    ended_run(tmp_path / "run", "stopped").folder.config_file.write_text("model: m\ndata: d")
+    browser = RunBrowser(tmp_path, nbkit.Run)
+    press(browser.widget, "Resume")
+    assert "config.yaml is cut short" in page(browser.widget).text
+    browser.close()
+
+
+def test_a_resumed_runs_time_leaves_the_pauses_out(scripted, monkeypatch):
+    def at(seconds):
+        monkeypatch.setattr(time, "time", lambda: 1e9 + seconds)
+
+    at(0)
+    run = scripted()
+    run.end("failed", message="A misspelt model, before anything was trained.")
+    at(1000)
+    run.start()
+    run.begin(9)
+    at(1100)
+    run.train(3)
+    run.save()
+    run.vanish()
+    assert headline(RunReader(run.job()).snapshot()) == "Failed after 3 of 9 steps in 1m 40s"
+    at(5000)
+    EventWriter(run.folder, "kernel", 3).write(End("stopped"))
+    run._attempt += 1
+    run.start()
+    at(5020)
+    now = RunReader(run.job()).snapshot()
+    assert (now.seconds, now.resumed_seconds) == (120, 20)
+    run.train(6)
+    run.end()
+    at(9000)
+    assert headline(RunReader(run.job()).snapshot()) == "Finished 9 steps in 2m 00s (20s since resuming)"
+
+
+def test_advice_names_its_run(scripted):
+    run = scripted()
+    run.train(1)
+    run.judge("not shown", UNJUDGED.text)
+    run.vanish()
+    said = summary_text(RunReader(run.job()).snapshot()) + str(run.job().error())
+    assert "`run." not in said and said.count(f"`nbkit.Run('{run.folder.path}').") == 3
