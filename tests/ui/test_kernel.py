@@ -95,6 +95,19 @@ def test_a_blocking_panel_is_replaced_by_a_static_summary(kernel):
     assert kernel.widgets == before
 
 
+def test_a_sweeps_live_table_is_replaced_by_a_static_one(kernel):
+    code = """
+from nbkit.sweeps.comparison import read_entry
+from nbkit.ui.results.sweep_view import SweepView
+run = start()
+view = SweepView(["beta=1"], lambda: [read_entry(run.job())])
+view.refresh(); run.train(2); run.end(); view.close()
+"""
+    (_, table), (_, summary), (_, emptied) = kernel.run(code)
+    assert WIDGET in table["data"] and emptied["data"] == {"text/plain": ""}
+    assert "1 finished" in Page(summary["data"]["text/html"]).text
+
+
 def test_a_launchs_prints_are_ordinary_output_beside_the_panel(kernel):
     assert [content["text"] for kind, content in kernel.run("watch('launch')") if kind == "stream"] == [
         "[rank 1] hello\n"

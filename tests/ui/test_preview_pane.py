@@ -1,10 +1,12 @@
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from nbkit.config import Config
 from nbkit.errors import DataError
+from nbkit.planning.plan import Fix
 from nbkit.ui.form import preview_pane
 from nbkit.ui.form.form import Form
 from tests.ui.reading import find, page, press, tick
@@ -86,6 +88,13 @@ def test_what_does_not_fit_offers_changes_that_would(form, previews):
     assert "The longest pair does not fit." in text and "Use a larger card." in text and "limit 14.0 GiB" in text
     press(form.widget, "Apply")
     assert form.config.max_length == 2048 and find(form.widget, "Apply") is None
+
+
+def test_what_takes_too_long_offers_changes_too(form, previews):
+    plan = replace(memory_plan(), shortcuts=[Fix({"max_samples": 500}, "Set `max_samples=500`.")])
+    assert "may not finish in time" in answer(form, previews, report=data_report(), plan=plan)
+    press(form.widget, "Apply")
+    assert form.config.max_samples == 500
 
 
 def test_a_fault_in_the_data_is_shown_before_any_start(form, previews):

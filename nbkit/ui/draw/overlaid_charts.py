@@ -11,6 +11,7 @@ from nbkit.ui.draw.style import COLOURS
 _CHARTS = (
     ("Training loss", "loss"),
     ("Reward margin", "rewards/margins"),
+    ("Accuracy", "accuracy"),
     ("Reward accuracy", "rewards/accuracies"),
     ("Chosen log-probability", "logps/chosen"),
 )
@@ -28,10 +29,13 @@ def colour_of(index: int) -> str:
 
 def overlays(runs: Sequence[Curves]) -> str:
     drawn = []
-    for title, metric in _CHARTS:
+    # The trl engine and release 0.1 have only the reward's accuracy.
+    older = any("rewards/accuracies" in one and "accuracy" not in one for one in runs)
+    unused = "accuracy" if older else "rewards/accuracies"
+    for title, metric in (chart for chart in _CHARTS if chart[1] != unused):
         lines = {index: line for index, curves in enumerate(runs) if (line := _smoothed(curves.get(metric, ())))}
         if lines:
-            image = _image(title, lines, metric.endswith("accuracies"))
+            image = _image(title, lines, "accura" in metric)
             smoothed = any(len(line) >= 2 * _POINTS_A_WINDOW for line in lines.values())
             drawn.append(block("chart", heading(title, block("aside", muted("running mean")) * smoothed), image))
     return block("charts", *drawn) if drawn else ""

@@ -1,12 +1,15 @@
 """What the evaluation, the answers and the comparison have in common: a frame and a table."""
 
-import html
 import re
 from collections.abc import Sequence
+from html import unescape
 
+from nbkit.formatting import MISSING
 from nbkit.system.secrets import plain
 from nbkit.ui.draw import style
 from nbkit.ui.draw.markup import block, muted, text
+
+_TAGS = re.compile("<[^>]*>")
 
 
 def page(*parts_html: str) -> str:
@@ -17,16 +20,21 @@ def page(*parts_html: str) -> str:
 def table(titles: Sequence[str], rows_html: Sequence[Sequence[str]]) -> str:
     """Where its columns would not fit side by side, each row wraps and its cells bring their titles."""
     head = "".join(f"<th>{muted(title)}</th>" for title in titles)
-    rows = ("".join(map('<td data-title="{}">{}</td>'.format, map(text, titles), row)) for row in rows_html)
+    rows = ("".join(map(_cell, titles, row)) for row in rows_html)
     width = sum(_least_width(title, cells) for title, *cells in zip(titles, *rows_html, strict=True))
     needs = next((step for step in style.TABLE_WIDTHS if width <= step), style.TABLE_WIDTHS[-1])
     return block(f"results nbk-needs-{needs}", f"<table><tr>{head}</tr><tr>{'</tr><tr>'.join(rows)}</tr></table>")
 
 
+def _cell(title: str, html: str) -> str:
+    blank = ' class="nbk-blank"' * (_TAGS.sub("", html) == MISSING)
+    return f'<td data-title="{text(title)}"{blank}>{html}</td>'
+
+
 def _least_width(title: str, cells_html: Sequence[str]) -> float:
     """In pixels, for a wide font. A title breaks between its words, and a cell between its spans."""
-    pieces = [*title.split(), *(html.unescape(piece) for cell in cells_html for piece in re.split("<[^>]*>", cell))]
-    return 7.5 * max(map(len, pieces), default=0) + 20
+    pieces = [*title.split(), *(unescape(piece) for cell in cells_html for piece in _TAGS.split(cell))]
+    return 7.5 * max(map(len, pieces), default=0) + 14
 
 
 def reply(title: str, aside_html: str, content: str) -> str:

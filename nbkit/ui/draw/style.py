@@ -152,7 +152,8 @@ _WIDGETS = """
 """
 
 _FORM = """
-.nbk.nbk .nbk-fields { --label: 132px; }
+.nbk.nbk .nbk-fields { --label: 156px; }
+.nbk.nbk .nbk-first, .nbk.nbk .nbk-go { --label: 88px; }
 .nbk.nbk .nbk-first { margin-top: 14px; }
 .nbk.nbk .nbk-control { display: flex; flex-direction: row; width: 100%; height: auto; align-items: flex-start; }
 .nbk.nbk .nbk-control > label { flex: none; width: var(--label); margin: 0; color: inherit; font: inherit;
@@ -181,11 +182,12 @@ _FORM = """
 .nbk.nbk .nbk-found { width: 150px; height: 30px; }
 .nbk.nbk .nbk-help { margin: 3px 0 10px var(--label); font-size: 12px; }
 .nbk-problem { color: color-mix(in srgb, var(--nbk-red) 80%, var(--nbk-ink)); }
-.nbk.nbk .nbk-grid { display: grid; grid-template-columns: minmax(0, 8fr) minmax(0, 9fr); gap: 6px 14px;
+.nbk.nbk .nbk-grid { display: grid; grid-template-columns: repeat(2, minmax(0, 1fr)); gap: 6px 14px;
   align-items: center; }
 .nbk.nbk .nbk-grid > .nbk-help { margin: 0; line-height: 1.3; }
 .nbk.nbk .nbk-grid > .nbk-wide { grid-column: 1 / -1; }
-.nbk.nbk .nbk-go { margin: 4px 0 4px 132px; gap: 12px; }
+.nbk.nbk .nbk-go { position: relative; margin: 4px 0 4px var(--label); gap: 12px; }
+.nbk.nbk .nbk-go > .nbk-clockwork { position: absolute; right: 0; bottom: 100%; }
 .nbk.nbk .nbk-fix { margin: 6px 0 0 13px; }
 .nbk.nbk .nbk-target { max-width: 420px; margin-bottom: 10px; }
 .nbk.nbk .nbk-indented { margin-left: var(--label); }
@@ -194,14 +196,15 @@ _FORM = """
 @container (max-width: 560px) {
   .nbk.nbk .nbk-grid { grid-template-columns: minmax(0, 1fr); gap: 2px; }
   .nbk.nbk .nbk-grid > .nbk-help { margin: 0 0 8px var(--label); }
-  .nbk.nbk .nbk-found { width: 96px; } }
+  .nbk.nbk .nbk-first, .nbk.nbk .nbk-go { --label: 60px; }
+  .nbk.nbk .nbk-found { width: 104px; } }
 """
 
 _RUNS = """
 .nbk.nbk .nbk-current { margin-top: 12px; padding: 0 10px; border-radius: 8px; background: var(--nbk-tint); }
 .nbk.nbk .nbk-run { padding: 6px 0; }
 .nbk.nbk .nbk-run + .nbk-run { border-top: 1px solid var(--nbk-line); }
-.nbk.nbk .nbk-tick { width: 16px; --label: 0; }
+.nbk.nbk .nbk-tick { width: 16px; height: auto; --label: 0; }
 .nbk.nbk .nbk-buttons { width: 140px; justify-content: flex-end; gap: 6px; }
 .nbk.nbk.nbk .nbk-buttons button { height: 26px; padding: 0 10px; }
 .nbk-line { display: grid; grid-template-columns: minmax(0, 1fr) 92px 122px; gap: 2px 10px; align-items: center; }
@@ -214,7 +217,7 @@ _RUNS = """
 @container (max-width: 560px) {
   .nbk-line { grid-template-columns: auto minmax(0, 1fr); }
   .nbk-line > :first-child { grid-column: 1 / -1; }
-  .nbk.nbk .nbk-buttons { flex-direction: column; align-items: stretch; width: 68px; } }
+  .nbk.nbk .nbk-buttons { flex-direction: column; align-items: stretch; width: 76px; } }
 """
 
 _RESULTS = """
@@ -224,6 +227,7 @@ _RESULTS = """
 .nbk.nbk.nbk .nbk-results tr { display: var(--row, table-row); flex-wrap: wrap; padding: 0; }
 .nbk.nbk.nbk .nbk-results tr:first-child { display: var(--head, table-row); }
 .nbk.nbk.nbk .nbk-results tr + tr { border-top: 1px solid var(--nbk-line); }
+.nbk-results td.nbk-blank { display: var(--head, table-cell); }
 .nbk-results td::before { content: attr(data-title); display: var(--title, none); font-size: 11px; opacity: .68; }
 .nbk.nbk.nbk .nbk-results :is(th, td) { padding: 5px 14px 5px 0; overflow-wrap: normal; }
 .nbk.nbk.nbk .nbk-results :is(th, td):last-child { padding-right: 0; }

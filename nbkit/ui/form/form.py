@@ -24,6 +24,7 @@ from nbkit.ui.runs.stage import OpenRun, Stage
 from nbkit.ui.widgets import Widget, WidgetSet, present
 
 _SHELF: "kernel.Shelf[Form]" = kernel.Shelf(room=4)
+_MOST_NAMED = 4
 
 
 class Form:
@@ -44,7 +45,8 @@ class Form:
         self.widget: Widget = widgets.column([widgets.card([setup.widget, stage.widget]), stage.output.widget])
         setup.editor.begin(self._given, place)
         if edits := setup.editor.edits():
-            kept = f"Your edits to {', '.join(f'`{name}`' for name in edits)} were kept."
+            names = ", ".join(f"`{name}`" for name in edits) if len(edits) <= _MOST_NAMED else f"{len(edits)} settings"
+            kept = f"Your edits to {names} were kept."
             setup.kept.say("info", kept, ("Discard them", lambda: setup.editor.begin(self._given)))
         self._trained = Path(place.run or ""), setup.editor.config  # a run, and the settings that it came from
         if place.run:

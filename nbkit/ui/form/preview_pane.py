@@ -120,11 +120,13 @@ class PreviewPane:
         self.status.value = muted(plan.summary())
         self._drawing.value = plan_details(plan)
         self._plan.remark.value = muted(share(plan.peak_bytes, plan.capacity_bytes))
+        for row, fix in zip(self._fixes, plan.shortcuts if plan.fits else plan.fixes, strict=False):
+            row.offer(fix)
         if plan.fits:
+            if plan.shortcuts:
+                self._error.say("warning", "It may not finish in time. Any one of these would help:")
             return
         self._plan.open()
-        for row, fix in zip(self._fixes, plan.fixes, strict=False):
-            row.offer(fix)
         advice = "Any one of these would fit:" if plan.fixes else "No setting makes it fit. Choose a smaller model."
         self._error.say("error", " ".join([lead, *plan.problems, advice]).strip())
 

@@ -18,9 +18,10 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _LONGEST_VALUE = 32
+_OWN_ACCURACY = "eval_rewards/accuracies"  # shown only for runs that have no other
 _RESULTS = {
     "eval_loss": ("Held-out loss", number),
-    "eval_rewards/accuracies": ("Reward accuracy", percent),
+    _OWN_ACCURACY: ("Reward accuracy", percent),
     "eval_rewards/margins": ("Reward margin", number),
     "accuracy": ("Accuracy", percent),
     "margin": ("Margin", number),
@@ -72,6 +73,8 @@ def state_of(entry: Entry) -> str:
 def _cells(entries: Sequence[Entry]) -> tuple[list[str], list[list[str]]]:
     """The columns' titles and each run's cells, the first of which is its number."""
     results = [name for name in _RESULTS if any(_results(entry)[name] is not None for entry in entries)]
+    if all(found["accuracy"] is not None or found[_OWN_ACCURACY] is None for found in map(_results, entries)):
+        results = [name for name in results if name != _OWN_ACCURACY]
     titles = differing(entries)
     settings = [[_setting(entry.settings.get(name)) for name in titles] for entry in entries]
     if len(set(map(tuple, settings))) < len(entries) or not titles:
