@@ -19,12 +19,16 @@ from tests.ui.lab import ROOT, Lab, chromium
 
 IMAGES = ROOT / "docs" / "images"
 PATIENCE = 30 * 60 * 1000  # milliseconds
-STEPS, SHOWN_AT = 24, 20
+STEPS, SHOWN_AT = 12, 9
+QUESTION = "What is the capital of Spain?"  # not among the pairs
 
 
-def photograph(card: Locator, name: str) -> None:
-    card.page.mouse.move(0, 0)
-    card.screenshot(path=IMAGES / f"{name}.png")
+def photograph(cards: Locator, name: str) -> None:
+    """From the top of the first to the bottom of the last."""
+    cards.page.mouse.move(0, 0)
+    top, bottom = cards.first.bounding_box(), cards.last.bounding_box()
+    clip = top | {"height": bottom["y"] + bottom["height"] - top["y"]}
+    cards.page.screenshot(path=IMAGES / f"{name}.png", clip=clip)
 
 
 def main() -> None:
@@ -32,14 +36,15 @@ def main() -> None:
     ranks = len(gpus) or 2
     cell = f"""import nbkit
 nbkit.form(nbkit.Config(
-    model={DEMO_MODEL!r}, data="demo.jsonl", num_processes={ranks}, max_steps={STEPS}, batch_size=4,
-    learning_rate=5e-4, eval_fraction=0.125, trainer_args={{"eval_steps": 6}}, output_dir="run",
+    model={DEMO_MODEL!r}, data="demo.jsonl", num_processes={ranks}, epochs=2, eval_fraction=0.25,
+    eval_steps=4, output_dir="run",
 ))"""
     IMAGES.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as scratch, Lab(Path(scratch)) as lab, chromium() as browser:
+    with tempfile.TemporaryDirectory(prefix="demo-") as scratch, Lab(Path(scratch)) as lab, chromium() as browser:
         (lab.work / "demo.jsonl").write_bytes(Path(DEMO_DATA).read_bytes())
         notebook = lab.open(browser, cell, scale=2)
-        card = notebook.run(0).locator(".nbk").first
+        output = notebook.run(0)
+        card = output.locator(".nbk").first
         expect(card).to_contain_text("Fits on", timeout=PATIENCE)
         photograph(card, "form")
         try:
@@ -48,6 +53,10 @@ nbkit.form(nbkit.Config(
             expect(card).to_contain_text(re.compile(f"Step({late}) of {STEPS}"), timeout=PATIENCE)
             expect(card.locator(".nbk-chart")).to_have_count(4)
             photograph(card, "panel")
+            card.get_by_placeholder("Write a prompt").fill(QUESTION, timeout=PATIENCE)
+            card.get_by_role("button", name="Ask").click()
+            expect(card.locator(".nbk-reply")).to_have_count(2, timeout=PATIENCE)
+            photograph(output.locator(".nbk:visible"), "result")
         finally:
             if (lab.work / "run").exists():
                 nbkit.Run(lab.work / "run").stop()
