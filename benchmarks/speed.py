@@ -5,14 +5,15 @@
 It uses the GPUs if there are any. The published figures follow this protocol, with seed 0, two ranks, `--against best`
 and three rounds for every case. Each is run once on the finished code, and every result is reported.
 
-    memory-bound   --scaled --capped --pairs 32 --methods dpo orpo
-    memory free    --scaled --pairs 32 --methods dpo orpo
+    memory-bound   --scaled --capped --pairs 24 --methods dpo orpo
+    memory free    --scaled --pairs 24 --methods dpo orpo
     short pairs    --methods dpo orpo sft
     a hybrid       --hybrid --methods dpo orpo
 
-TRL's best is settled beforehand. Under the cap, `--search 1 2 --count` shows which of its settings fit, and it gets the
-fastest of those, or its leanest if none does. Without the cap, it gets the faster in one round of `--search 1 2`.
-Matrix FLOPs and peaks come from a further round with `--count`, which is not timed.
+TRL's best is settled beforehand. It has one pair a batch, which pads least, unless one round of `--search 1 2` on the
+memory-free case with ORPO finds two faster. Under the cap, `--search 1 --count` shows whether it fits without
+checkpointing. If it fits in no way, it runs with checkpointing all the same. Matrix FLOPs and peaks come from a further
+round with `--count`, which is not timed.
 """
 
 import importlib.util
