@@ -41,6 +41,15 @@ class Sequences:
         self.slots = indices(np.concatenate(slots), device)  # the row position of each slot of each batch
         self.keep = indices(keep, device)  # for each row position, the slot that holds its output
         self.scores = sum(count * causal_scores(length, device.type != "cpu") for count, length in self.shapes)
+        self._keep = keep
+
+    @functools.cached_property
+    def kept_in_batches(self) -> list[Tensor]:
+        """For each batch, those of its slots that are kept."""
+        starts = np.cumsum([0, *(count * length for count, length in self.shapes)])
+        kept = np.sort(self._keep)
+        parts = np.split(kept, np.searchsorted(kept, starts[1:-1]))
+        return [indices(part - start, self.keep.device) for part, start in zip(parts, starts[:-1], strict=True)]
 
 
 class Blocks:
