@@ -13,7 +13,7 @@ from nbkit.training import collectives
 
 _LIBC = ctypes.CDLL(None)
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-_WARM_BYTES = 8 * GIB
+_WARM_BYTES = 4 * GIB
 
 
 class _Heap(ctypes.Structure):
@@ -41,14 +41,20 @@ def _heap_in_use():
 
 
 class Flops(TorchDispatchMode):
-    """Of the products with weights. Attention's are left out, since a causal kernel skips a part that is not known."""
+    """Of the products with weights. Attention's are left out, since a causal kernel skips a part that is not known.
+
+    They are counted and not carried out, which leaves the pass's tensors as they are and its values meaningless.
+    """
 
     total = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.overloadpacket.__name__ in ("mm", "addmm", "addmm_"):
-            self.total += 2 * args[-2].numel() * args[-1].shape[-1]
-        return func(*args, **(kwargs or {}))
+        name = func.overloadpacket.__name__
+        if name not in ("mm", "addmm", "addmm_"):
+            return func(*args, **(kwargs or {}))
+        left, right = args[-2:]
+        self.total += 2 * left.numel() * right.shape[-1]
+        return args[0] if name == "addmm_" else left.new_zeros(len(left), right.shape[-1])
 
 
 class Meter:

@@ -3,7 +3,7 @@
     make bench DATA=pairs.json [BENCH="--pairs 64 --rounds 5"]
 
 It uses the GPUs if there are any. The published figures follow this protocol, with seed 0, two ranks, `--against best`
-and three rounds for every case. Each is run once on the finished code, and every result is reported.
+and `--rounds 2`, or three for the hybrid. Each is run once on the finished code, and every result is reported.
 
     memory-bound   --scaled --capped --pairs 24 --methods dpo orpo
     memory free    --scaled --pairs 24 --methods dpo orpo
