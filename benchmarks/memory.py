@@ -1,6 +1,6 @@
 """Planned beside measured peak tensor memory, on CPU ranks.
 
-    python benchmarks/memory.py [plan] [others] [recent] [sharded] [doubling] [trl]
+    python benchmarks/memory.py [plan] [others] [recent] [sharded] [lean] [kept] [doubling] [trl]
 
 Each setting is a whole run of two steps through the real preparation and worker, on a random model. The measurement is
 the highest total of torch's CPU allocator, as its profiler reports it, from loading to saving. The planner does not use
@@ -24,6 +24,7 @@ from nbkit.checkup.random_models import save_pairs
 from nbkit.formatting import MIB
 from nbkit.jobs import starting
 from nbkit.planning.plan import Plan
+from nbkit.settings import Keeping, Settings
 from nbkit.store.folder import RunFolder
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -72,6 +73,7 @@ class Setting(NamedTuple):
     model: str
     length: int  # the prompt plus the chosen answer, half each; the rejected answer is a quarter shorter
     fields: dict
+    keeping: Keeping | None = None  # in place of the planned one
 
     def config(self, root):
         fields = {"batch_size": 1, "max_steps": 2, "eval_fraction": 0, "recompute": 0} | self.fields
@@ -82,8 +84,8 @@ class Setting(NamedTuple):
         )  # fmt: skip
 
 
-def setting(model, length, method, **fields):
-    return Setting(model, length, {"method": method, **fields})
+def setting(model, length, method, keeping=None, **fields):
+    return Setting(model, length, {"method": method, **fields}, keeping)
 
 
 # The 16-bit settings are short, since a CPU without such instructions multiplies them a hundred times more slowly.
@@ -128,6 +130,13 @@ RECENT = [
     setting("mistral", 1024, "sft", recompute="all", quantization="4bit"),
     setting("mistral", 512, "kto", batch_size=2),
 ]
+LEAN = [
+    setting("llama", 1024, "orpo", Keeping(lean=4)),
+    setting("llama", 1024, "dpo", Keeping(1, 2), quantization="4bit"),
+    setting("small vocabulary", 2048, "orpo", Keeping(4, tiled=True)),
+    setting("qwen3", 512, "orpo", Keeping(lean=4), precision="bf16"),
+    setting("gemma2", 1024, "dpo", Keeping(lean=4)),
+]
 SHARDED = [
     setting("wide llama", 256, "orpo", strategy="fsdp", recompute="all", batch_size=2, precision="bf16"),
     setting("wide llama", 256, "dpo", strategy="fsdp", recompute="all", batch_size=2, quantization="4bit"),
@@ -150,7 +159,7 @@ def save_model(root, name, precision):
     return folder
 
 
-def train_each(folders):
+def train_each(folders, keepings):
     """In each rank."""
     from nbkit.checkup.preparing import prepare_in_ranks
     from nbkit.training.reporter import Restart
@@ -160,7 +169,10 @@ def train_each(folders):
         return measure(functools.partial(train, folder, prepare_in_ranks(folder), None), folder.config().model)
 
     results = []
-    for folder in map(RunFolder, folders):
+    for folder, keeping in zip(map(RunFolder, folders), keepings, strict=True):
+        if keeping:  # the next preparation restates the plan for it
+            prepare_in_ranks(folder)
+            Settings.load(folder.settings_file).with_keeping(keeping).save(folder.settings_file)
         try:
             results.append(attempt(folder))
         except Restart as restart:  # as a supervisor would, for a model that overflows
@@ -177,19 +189,20 @@ def launch(*args, **options):
 def run(settings, root, ranks=1):
     """Each setting's plan, and the measurement of its fullest rank."""
     folders = [starting.open_folder(setting.config(root)) for setting in settings]
-    by_rank = launch(train_each, [folder.path for folder in folders], num_processes=ranks)
+    by_rank = launch(train_each, [folder.path for folder in folders], [one.keeping for one in settings], num_processes=ranks)
     return [(Plan.load(folder.plan_file), max(found)) for folder, *found in zip(folders, *by_rank, strict=True)]
 
 
-def compare(settings, root, ranks=1):
+def compare(settings, root, ranks=1, target=0.05):
     results = run(settings, root, ranks)
     print("| model | length | method | settings | recomputed | planned MiB | measured MiB | error |")
     print("|---|--:|---|---|--:|--:|--:|--:|")
     errors = []
-    for (model, length, fields), (plan, measured) in zip(settings, results, strict=True):
+    for (model, length, fields, _), (plan, measured) in zip(settings, results, strict=True):
         chosen = plan.settings
         notable = [chosen.precision, chosen.quantization, chosen.strategy, chosen.engine]
         notable += [f"{name}={fields[name]}" for name in ("lora_r", "lora_dropout", "batch_size") if name in fields]
+        notable += [f"{chosen.lean} lean"] * bool(chosen.lean) + ["tiles"] * chosen.tiled
         notable += ["wide"] * chosen.wide + ["plain rows"] * (chosen.rows == "plain")
         words = ", ".join(word for word in notable if word not in ("none", "ddp", "packed"))
         errors.append(plan.peak_bytes / measured.peak - 1)
@@ -198,8 +211,40 @@ def compare(settings, root, ranks=1):
             f"| {plan.peak_bytes / MIB:,.0f} | {measured.peak / MIB:,.0f} | {errors[-1]:+.1%} |"
         )
     worst = max(errors, key=abs)
-    print(f"\nLargest error over {len(errors)} settings: {worst:+.1%} (target: within 10%)")
-    return abs(worst) <= 0.1
+    print(f"\nLargest error over {len(errors)} settings: {worst:+.1%} (target: within {target:.0%})")
+    return abs(worst) <= target
+
+
+def kept(root):
+    """What one more layer of Llama 8B's proportions leaves allocated after a forward pass in bf16."""
+    import torch
+    from peft.helpers import disable_input_dtype_casting
+    from torch.profiler import profile
+
+    from nbkit.data.example import Example
+    from nbkit.model.adapters import make_trainable
+    from nbkit.training.packed.attention import packed_attention_in
+    from nbkit.training.packed.fused_lora import fused_lora_in
+    from nbkit.training.packed.keeping import keeping_in
+    from nbkit.training.packed.packed_scorer import PackedScorer
+    from nbkit.training.packed.packing import pack
+
+    width, part, found = 1024, 256, {}
+    row = pack([Example.of([3] * part, [4] * part, [5] * part)], torch.device("cpu"))
+    row.inputs["packed_layout"].blocks = None  # as for a long pair
+    for layers in (2, 3):
+        base = tiny.model(hidden_size=width, intermediate_size=3584, num_attention_heads=8, num_hidden_layers=layers)
+        model = make_trainable(base.bfloat16(), nbkit.Config(model="m", data="d"), None)
+        for mode in ("whole", "lean", "recomputed"):
+            with packed_attention_in(model), disable_input_dtype_casting(model), fused_lora_in(model):  # noqa: SIM117
+                with keeping_in(model, Keeping.throughout(mode, layers)), profile(profile_memory=True) as profiler:
+                    scored = PackedScorer(model, "bf16").score_row(row)
+            held = sum(event.self_cpu_memory_usage for event in profiler.events())
+            found[mode] = held - found.get(mode, 0)
+            del scored
+    each = {mode: size / row.inputs["input_ids"].numel() / width for mode, size in found.items()}
+    print("Bytes for a position and a unit of width:", ", ".join(f"{mode} {size:.1f}" for mode, size in each.items()))
+    return each["lean"] <= 28
 
 
 def doubling(root):
@@ -263,9 +308,11 @@ def against_trl(root):
 def main():
     parts = {
         "plan": lambda root: compare(PLAN, root),
-        "others": lambda root: compare(OTHERS, root),
-        "recent": lambda root: compare(RECENT, root),
+        "others": lambda root: compare(OTHERS, root, target=0.1),
+        "recent": lambda root: compare(RECENT, root, target=0.1),
         "sharded": lambda root: compare(SHARDED, root, ranks=2),
+        "lean": lambda root: compare(LEAN, root),
+        "kept": kept,
         "doubling": doubling,
         "trl": against_trl,
     }

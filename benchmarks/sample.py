@@ -135,5 +135,10 @@ def draw_sample(args, path):
 def open_folders(args, data, root):
     """A run folder for each method."""
     shared = {"model": args.model, "data": data, "batch_size": args.batch_size, "eval_fraction": 0}
-    configs = {method: nbkit.Config(**shared, method=method, output_dir=root / method) for method in args.methods}
+    shared["learning_rate"] = 5e-5  # "auto" is scaled by the plan, which TRL does not read
+    as_in_trl = {"orpo": {"beta": 0.1, "train_on_prompt": True}}
+    configs = {
+        method: nbkit.Config(**shared, **as_in_trl.get(method, {}), method=method, output_dir=root / method)
+        for method in args.methods
+    }
     return {method: starting.open_folder(config).path for method, config in configs.items()}

@@ -74,9 +74,12 @@ def cell(case: Case) -> str:
         return "no"
     if case.model.warnings:
         raise SystemExit(case.model.warnings[0])
-    recomputed = "offload" if settings.offload else f"recompute {settings.recompute}/{settings.layers}"
     words = [settings.precision if settings.quantization == "none" else settings.quantization]
-    words += [settings.strategy] * (settings.strategy != "ddp") + [recomputed] * bool(settings.recompute)
+    words += [settings.strategy] * (settings.strategy != "ddp")
+    if settings.recompute or settings.lean:
+        counts = {"offload": settings.keeping.offloaded, "recompute": settings.recompute, "lean": settings.lean}
+        words.append(next(f"{way} {count}/{settings.layers}" for way, count in counts.items() if count))
+    words += ["tiles"] * settings.tiled
     return f"{', '.join(words)}: {case.footprint(settings).peak / GIB:.1f}"
 
 

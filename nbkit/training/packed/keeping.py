@@ -50,8 +50,9 @@ def _checkpointed(offloaded: bool, forward: Forward, *args: Any, **options: Any)
         return checkpoint(functools.partial(forward, **options), *args, use_reentrant=False)
 
 
-def _tiled(forward: Forward, states: Tensor) -> Tensor:
+def _tiled(forward: Forward, *args: Tensor, **options: Tensor) -> Tensor:
     """Each tile is replayed alone, so only one's intermediates exist at a time."""
+    (states,) = *args, *options.values()
     tiles = states.tensor_split(min(TILES, states.shape[-2]), dim=-2)
     return product(lambda *tiles: torch.cat([replayed(forward, tile) for tile in tiles], dim=-2), *tiles)
 
