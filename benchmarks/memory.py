@@ -189,7 +189,9 @@ def launch(*args, **options):
 def run(settings, root, ranks=1):
     """Each setting's plan, and the measurement of its fullest rank."""
     folders = [starting.open_folder(setting.config(root)) for setting in settings]
-    by_rank = launch(train_each, [folder.path for folder in folders], [one.keeping for one in settings], num_processes=ranks)
+    by_rank = launch(
+        train_each, [folder.path for folder in folders], [one.keeping for one in settings], num_processes=ranks
+    )
     return [(Plan.load(folder.plan_file), max(found)) for folder, *found in zip(folders, *by_rank, strict=True)]
 
 

@@ -32,7 +32,7 @@ HELPSTEER = ("response1", "response2", "overall_preference")
 STACK_EXCHANGE = ("response_j", "response_k")
 ARENA = ("response_a", "response_b", "winner_model_a", "winner_model_b", "winner_tie")
 
-IMAGES = ("images", "image", "image_path", "image_paths", "image_file", "image_url", "image_urls")
+IMAGES = ("images", "image")
 MEDIA = ("pixel_values", "video", "videos", "audio", "audios")
 SWITCHES = "chat_template_kwargs"
 

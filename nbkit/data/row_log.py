@@ -57,9 +57,7 @@ class RowLog:
     def _unread_warning(self) -> list[str]:
         named = [f"`{name:.80}` (row {row})" for name, row in list(self.unread.items())[:_COLUMNS_NAMED]]
         more = f" and {len(self.unread) - len(named):,} more" if len(self.unread) > len(named) else ""
-        advice = (
-            'If the model should see it, map it in `columns=` as "input", "system" or "tools"; if not, as "ignore".'
-        )
+        advice = 'Map it in `columns=` as "input", "system", "tools" or "images" for the model to see, or as "ignore".'
         return [f"There is text that is not used in {', '.join(named)}{more}. {advice}"] if named else []
 
     def _count(self, book: dict[str, list[int]], key: str, row: int) -> None:

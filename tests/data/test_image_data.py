@@ -193,3 +193,11 @@ def test_a_kaggle_bundle_carries_the_images(name, tmp_path, monkeypatch):
     (tmp_path / "home").rename(tmp_path / "gone")
     monkeypatch.setenv("NBKIT_CACHE", str(tmp_path / "other-cache"))
     assert image_files.load(Path(nbkit.load_pairs(packed.data)[0]["images"][0])).tobytes() == picture(0).tobytes()
+
+
+@pytest.mark.parametrize(("column", "value"), [("image_path", "gone.jpg"), ("photo_url", "https://example.invalid/a")])
+def test_images_under_another_name_are_named_and_can_be_mapped(tmp_path, column, value):
+    pairs = nbkit.load_pairs([{"prompt": "Which?", column: value, **ANSWERS}])
+    assert "images" not in pairs[0] and f"`{column}` (row 1)" in pairs.warnings[0] and '"images"' in pairs.warnings[0]
+    file = saved(tmp_path, [{"prompt": "Which?", column: "pics/a.png", **ANSWERS}])
+    assert nbkit.load_pairs(file, columns={"images": column})[0]["images"] == [str(tmp_path / "pics" / "a.png")]

@@ -112,10 +112,9 @@ class _Recogniser:
         self.free -= set(layout.answers)
         layout.system = self._find("system", column_names.SYSTEM)
         layout.tools = self._find("tools", ("tools",))
-        layout.images = self.mapping.get("images") or next(
-            (name for name in column_names.IMAGES if name in self.free), None
-        )
-        self.free -= set(column_names.IMAGES)  # the others name the same files, as RLAIF-V's `image_path` does
+        layout.images = self._find("images", column_names.IMAGES)
+        if layout.images:
+            self.free.discard("image_path")  # RLAIF-V's name for the same file
         self._find_prompt(layout)
         layout.spelled = {
             name for name in layout.columns if self._mostly(name, spells_messages) or not self._values(name)

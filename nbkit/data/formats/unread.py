@@ -34,6 +34,8 @@ def note_unread(cells: Cells, used: Collection[str], example: Conversation, row_
 def _is_text(name: str, value: Any) -> bool:
     if not isinstance(value, str) or _NO_TEXT.fullmatch(value.strip()):
         return False
+    if re.search(r"(image|img|photo|picture)s?[._]url", name):  # such a link stands for something to be seen
+        return True
     return not (len(value) < 200 and value.isascii() and " " not in value.strip() and _BOOKKEEPING.search(name))
 
 
