@@ -34,6 +34,7 @@ from nbkit.formatting import counted
 
 _HEADER_ROWS = 50
 _EXCEL_CELL_LIMIT = 32_767
+_TOTALS = re.compile(r"\s*(grand |sub)?(totals?|sum):? *\t[\W\d]*", re.IGNORECASE)  # that word, and then only figures
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 
 Line = tuple[int, list[str]]
@@ -147,6 +148,9 @@ def _under_header(
             row_log.flag("there are cells under no heading, which were not read.", row)
         if [cell.strip() for cell in cells[: len(header)]] == header:
             row_log.drop("repeated header", row)
+            continue
+        if _TOTALS.fullmatch("\t".join(cells)):
+            row_log.drop("row of totals", row)
             continue
         if _EXCEL_CELL_LIMIT in map(len, cells):
             row_log.flag("a cell is exactly as long as Excel allows, so Excel has probably cut it.", row)

@@ -105,6 +105,7 @@ TABLES = {
     "empty columns": [["", *cells, "", ""] for cells in (HEADER, *CELLS)],
     "trimmed lines": [[*HEADER, "system"], *CELLS],
     "repeated header": [HEADER, *CELLS[:2], HEADER, *CELLS[2:]],
+    "row of totals": [HEADER, *CELLS, ["Total", "1,214.00 €", 12]],
     "repeated unused name": [[*HEADER, "note", "note"], *([*cells, "a", "b"] for cells in CELLS)],
 }
 

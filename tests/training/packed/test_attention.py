@@ -1,6 +1,8 @@
 """What a T4's memory-efficient kernel needs, checked at the call into it, and which models may be packed at all."""
 
+import functools
 import re
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -88,16 +90,19 @@ def test_what_is_kept_for_the_backward_pass_is_linear_and_holds_no_logits(archit
     model = lora_model(architecture)
 
     def kept(length):
-        tensors = {}
+        holders = weakref.WeakSet()  # the head also saves tensors that do not outlast it
 
         def note(tensor):
+            holder = functools.partial(torch.detach, tensor.detach())
             if not tensor.is_leaf or not (tensor.requires_grad or tensor._base is not None):
-                tensors[tensor.untyped_storage().data_ptr()] = tensor
-            return tensor
+                holders.add(holder)
+            return holder
 
-        watch = torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor)
+        watch = torch.autograd.graph.saved_tensors_hooks(note, lambda holder: holder())
         with attending_by("sequences"), packed_attention_in(model), watch:  # blocks are taken only if they keep less
-            PackedScorer(model, "fp32").score_row(row_of(length))
+            scored = PackedScorer(model, "fp32").score_row(row_of(length))
+        tensors = {holder().untyped_storage().data_ptr(): holder() for holder in holders}
+        assert tensors and scored.answers.requires_grad
         assert not [t.shape for t in tensors.values() if t.shape[-1:] == (tiny.VOCABULARY,) and len(t) > length]
         return sum(tensor.untyped_storage().nbytes() for tensor in tensors.values())
 
