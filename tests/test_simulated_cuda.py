@@ -13,9 +13,10 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import nbkit
 from nbkit.data.example import Example
+from nbkit.data.images.marks import mark
 from nbkit.inference.generation import SIDES, Sampling
 from nbkit.system.files import read_json, write_json
-from tests import faults, tiny
+from tests import faults, tiny, tiny_vision
 from tests.ranks import assert_same_weights, train_all
 from tests.simulated_cuda import simulated_cuda
 from tests.training.packed.layouts import attending_by
@@ -45,9 +46,7 @@ def use_result(folder):
     return {
         "scores": [record[side] for record in score(folder, None)["records"] for side in ("base", "tuned")],
         "padded prompts": answer(folder, PROMPTS, Sampling(3), SIDES, False),
-        "lone prompt": answer(
-            folder, PROMPTS[:1], Sampling(3), SIDES, False
-        ),  # it has no mask, which invites grouped heads
+        "lone prompt": answer(folder, PROMPTS[:1], Sampling(3), SIDES, False),  # no mask, which invites grouped heads
     }
 
 
@@ -199,6 +198,35 @@ def test_fsdp_on_two_cards_follows_ddp(shared, tmp_path):
     for case in cases:
         seen_on_card(runs[f"fsdp-{case}"])
         assert runs[f"fsdp-{case}"].losses == pytest.approx(runs[f"ddp-{case}"].losses, abs=5e-3)
+
+
+@pytest.mark.full
+def test_images_follow_the_cpu(shared, tmp_path):
+    cases = {
+        "qwen2_5_vl": ({"quantization": "4bit"}, SAVINGS["lean"][1]),
+        "gemma3": ({"method": "orpo"}, SAVINGS["split"][1]),
+        "idefics3": ({"method": "sft"}, {}),
+    }
+    configs, around = {}, {}
+    for place in ("cpu", "card"):
+        for family, (fields, forced) in cases.items():
+            own = {"model": tiny_vision.save_model(tmp_path / f"{place}-{family}-model", family)} | fields
+            own |= {"data": tiny_vision.pairs(), "output_dir": tmp_path / f"{place}-{family}"}
+            configs[place, family] = nbkit.Config(**shared | own)
+            wrapper = on_cpu if place == "cpu" else functools.partial(on_card, forced=forced)
+            around[place, family] = functools.partial(wrapper, then=ask_about_an_image)
+    runs = train_all(configs, 1, around)
+    for family in cases:
+        assert seen_on_card(runs["card", family])["answer"] == runs["cpu", family].seen[0]["answer"]
+        assert_same_training(runs["card", family], runs["cpu", family])
+
+
+def ask_about_an_image(folder):
+    from nbkit.inference.generation_worker import answer
+
+    tiny_vision.picture(5).save(file := folder.path / "asked.png")
+    prompts = [Example([{"role": "user", "content": mark(str(file)) + "Which?"}], (), ()), PROMPTS[0]]
+    return {"answer": answer(folder, prompts, Sampling(3), SIDES, False)}
 
 
 def test_a_resumed_run_ends_where_an_unbroken_one_does(runs):

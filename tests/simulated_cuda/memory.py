@@ -24,6 +24,8 @@ def place(tensor, card):
 
 
 def _storage(tensor):
+    while torch._C._functorch.is_batchedtensor(tensor):  # transformers builds some masks under vmap
+        tensor = torch._C._functorch.get_unwrapped(tensor)
     return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).untyped_storage()
 
 
