@@ -29,7 +29,7 @@ def adapt(base, folder, config=None, kind=transformers.AutoModelForCausalLM, **o
 def merge(base, adapter, floats=None):
     out, weights = adapter.with_name("merged"), BaseFiles(base)
     out.mkdir()
-    merging.write(weights, plan_updates(adapter, merging._skeleton(base, False), weights), out, floats)
+    merging.write(weights, plan_updates(adapter, merging._skeleton(base, False, images=False), weights), out, floats)
     write_json(out / "config.json", read_json(base / "config.json") | weights.config_changes)
     return out
 
