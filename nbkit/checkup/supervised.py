@@ -35,6 +35,6 @@ def supervised_run(scratch: Path, ranks: int) -> Finding:
         return "FAIL", f"It was still {job.progress.phase} after {format_duration(_PATIENCE)}."
     if status != "finished":
         return "FAIL", cause_of_failure(job)
-    before, after = (row["eval_loss"] for row in job.progress.evaluations)
+    before, *_, after = (row["eval_loss"] for row in job.progress.evaluations)
     text = f"ORPO in fresh processes, as `nbkit.train` runs it: held-out loss {before:.3f} to {after:.3f}."
     return ("ok", text) if after < before else ("FAIL", f"{text}\nThe model did not learn.")

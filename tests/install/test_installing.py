@@ -170,7 +170,7 @@ def test_on_colabs_october_image_lora_trains_unquantised_and_in_4bit_online_and_
         assert {bool(weight.any()) for key, weight in ranks.weights(trained).items() if "lora_B" in key} == {True}
         if network == "offline":
             assert trained.evaluations["eval_rewards/margins"].iloc[-1] > 0
-    assert colab.own_packages().keys() == {"nbkit-tune", "trl", "bitsandbytes", "peft"}
+    assert colab.own_packages().keys() == {"nbkit-tune", "trl", "bitsandbytes", "peft", "sentencepiece"}
     assert {name: colab.version(name) for name in kept} == kept
 
 

@@ -41,7 +41,7 @@ def test_the_launcher_is_recognised(environment, expected, monkeypatch):
 @pytest.fixture(scope="module")
 def config_file(tiny_model, pairs_file, tmp_path_factory):
     path = tmp_path_factory.mktemp("config") / "config.yaml"
-    shared = {"method": "dpo", "batch_size": 4, "learning_rate": 1e-3, "save_steps": 1}
+    shared = {"method": "dpo", "batch_size": 4, "learning_rate": 1e-3, "save_steps": 1, "eval_fraction": 0.05}
     nbkit.Config(model=tiny_model, data=pairs_file, strategy="fsdp", **shared).save(path)
     return str(path)
 

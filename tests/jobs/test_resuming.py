@@ -44,7 +44,7 @@ def test_what_a_finished_run_offers(finished, config):
     assert run.status == "finished"
     assert list(run.metrics.columns[:3]) == ["step", "elapsed", "loss"]
     assert run.metrics["step"].tolist() == [1, 2, 3, 4, 5, 6]
-    assert run.evaluations["step"].tolist() == [0, 2, 4, 6]
+    assert run.evaluations["step"].tolist() == [0, 1, 2, 3, 4, 5, 6]  # one held-out pair costs little
     assert run.config.replace(data=config.data, output_dir=None) == config
     assert len(nbkit.load_pairs(run.config.data)) == 24
     assert len(list((run.folder / "checkpoints").glob("step-*"))) == 2

@@ -27,7 +27,8 @@ def test_an_offline_bundle_installs_stops_in_time_and_resumes_in_the_other_layou
     assert cli.main(["kaggle", str(tmp_path / "job.yaml"), *options]) == 0
     assert json.loads((bundle / "kernel-metadata.json").read_bytes())["enable_internet"] is False
     bundled = {wheel.name.split("-")[0] for wheel in (bundle / "dataset").glob("*.whl")}
-    assert bundled == {"nbkit_tune", "trl", "bitsandbytes", "peft", "datasets", "pyarrow", "nvidia_ml_py"}
+    needed = {"trl", "bitsandbytes", "peft", "datasets", "pyarrow", "sentencepiece"}
+    assert bundled == {"nbkit_tune", "nvidia_ml_py", *needed}
 
     image = Environment.over(tmp_path / "image", *august_image())
     shutil.copy(Path(__file__).with_name("sealed.py"), image.site)
@@ -42,7 +43,7 @@ def test_an_offline_bundle_installs_stops_in_time_and_resumes_in_the_other_layou
     attach(bundle, inputs, "long")
     output = session("first", **nearly_out_of_time(tmp_path / "late"))
     assert "stopped at step 1" in output and "attach its output" in output
-    assert set(image.own_packages()) == {"nbkit-tune", "trl", "bitsandbytes", "peft", "datasets", "pyarrow"}
+    assert set(image.own_packages()) == {"nbkit-tune", *needed}
 
     shutil.rmtree(inputs)
     attach(bundle, inputs, "short")

@@ -61,7 +61,7 @@ def test_orpo_on_kaggle_goes_on_from_the_attached_output_of_its_last_version(exe
     output = execute(2, variables=batch, **parameters)
     run = nbkit.Run(folder / "orpo-run")
     assert "Resuming after step 1 " in output and "4bit weights" in output
-    assert run.status == "finished" and list(run.metrics["step"]) == list(range(1, 7))
+    assert run.status == "finished" and list(run.metrics["step"]) == [1, 2, 3, 4, 5]
     assert (folder / "orpo-adapter" / "adapter_model.safetensors").is_file()
 
 

@@ -5,7 +5,7 @@ import torch
 
 from nbkit import Config
 from nbkit.data.example import Example
-from nbkit.training.objective import Objective, Totals
+from nbkit.training.objective import Objective
 from nbkit.training.packed.packed_scorer import Scored
 
 PAIR = Example.of([1] * 4, [2] * 2, [3] * 4)
@@ -13,8 +13,8 @@ PAIR = Example.of([1] * 4, [2] * 2, [3] * 4)
 
 def loss_of(sums, reference=None, **fields):
     sums = Scored(sums[:2], sums[2], torch.zeros(3, 1), torch.zeros(1))
-    terms = Objective(Config(model="m", data="d", **fields)).terms([PAIR], sums, reference, Totals(1, 5))
-    return terms["loss"]
+    objective = Objective(Config(model="m", data="d", **fields))
+    return objective.terms([PAIR], sums, reference, objective.totals([PAIR]))["loss"]
 
 
 def test_dpo_by_hand():
