@@ -52,9 +52,13 @@ def rates_of(machine: Machine, precision: str) -> Rates | None:
 
 @functools.cache
 def _of_a_core(precision: str) -> Rates:
-    found, threads = measure(torch.device("cpu"), precision), torch.get_num_threads()
-    shares = {name: getattr(found, name) / threads for name in ("matrix", "attention", "memory")}
-    return replace(found, **shares)
+    """On one thread: several wait for each other, and so show a fraction of the rate whenever the machine is in use."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return measure(torch.device("cpu"), precision)
+    finally:
+        torch.set_num_threads(threads)
 
 
 @functools.cache
