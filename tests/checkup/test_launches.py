@@ -31,6 +31,7 @@ def raising(scratch):
     raise ValueError("no kernel for this card")
 
 
+@pytest.mark.full
 def test_a_crash_and_a_hang_leave_the_other_checks_running(monkeypatch, tmp_path):
     monkeypatch.setattr(launches, "_SILENCE", 5)
     monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)

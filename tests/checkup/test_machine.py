@@ -24,6 +24,7 @@ def no_hub(monkeypatch):
     monkeypatch.setattr("huggingface_hub.model_info", unreachable)
 
 
+@pytest.mark.full
 def test_the_doctor_launches(no_hub, capsys):
     assert main(["doctor"]) == 0
     report = capsys.readouterr().out

@@ -64,6 +64,7 @@ def hub(tiny_model, tmp_path, monkeypatch):
         server.shutdown()
 
 
+@pytest.mark.full
 def test_a_hung_download_is_tried_again_without_xet(hub, pairs_file, tmp_path, monkeypatch):
     monkeypatch.setenv("NBKIT_STALL_SECONDS", "4")
     seen = tmp_path / "seen"  # only the second try gets as far as a rank

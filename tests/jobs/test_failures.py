@@ -91,6 +91,7 @@ def test_a_full_disk_leaks_no_token_and_keeps_the_last_checkpoint(train, inject,
     assert "another-secret" not in everything
 
 
+@pytest.mark.full
 def test_a_slow_step_is_no_stall_but_a_sleeping_rank_is(train, inject, monkeypatch):
     monkeypatch.setenv("NBKIT_STALL_SECONDS", "4")
     inject("""
@@ -111,6 +112,7 @@ def test_a_slow_step_is_no_stall_but_a_sleeping_rank_is(train, inject, monkeypat
     assert not any(map(psutil.pid_exists, run.pids))
 
 
+@pytest.mark.full
 def test_a_first_all_reduce_that_hangs_is_retried_without_peer_to_peer(inject, monkeypatch, capsys):
     monkeypatch.setenv("NBKIT_STALL_SECONDS", "4")
     inject("""

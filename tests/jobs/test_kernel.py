@@ -35,6 +35,7 @@ def kernel(folder, tiny_model, pairs_file):
         yield kernel
 
 
+@pytest.mark.full
 def test_a_failure_raises_the_failing_ranks_traceback(kernel):
     with pytest.raises(CellError) as raised:
         kernel.run("""

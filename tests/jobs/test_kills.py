@@ -14,7 +14,7 @@ from tests.kills import Ordeal, config_for
     ("setup", "kills"),
     [
         ("packed", [("killed kernel", "starting"), ("killed supervisor", "saving"), ("damaged file", "training")]),
-        ("trl", [("killed rank", "saving")]),
+        pytest.param("trl", [("killed rank", "saving")], marks=pytest.mark.full),
         ("fsdp", [("killed rank", "training"), ("second caller", "starting")]),
     ],
     ids=["packed", "trl", "fsdp"],

@@ -54,6 +54,7 @@ def notes(folder):
     return "\n".join(note.text for note in progress.notes)
 
 
+@pytest.mark.full
 def test_a_run_that_cannot_fit_is_refused_before_its_weights_unless_told_otherwise(start):
     folder = start(quantization="none")
     with pytest.raises(ConfigError, match=r'(?s)needs at least .* `quantization="auto"`.*ignore_plan'):
@@ -65,6 +66,7 @@ def test_a_run_that_cannot_fit_is_refused_before_its_weights_unless_told_otherwi
     assert "Starting anyway" in notes(folder)
 
 
+@pytest.mark.full
 def test_resuming_keeps_what_the_run_learnt_and_plans_again_for_what_changed(start, driver):
     folder = start()
     first = settle(folder)
@@ -120,6 +122,7 @@ def test_leaving_fp16_after_a_checkpoint_keeps_the_weights_as_they_are(start, dr
     assert "Set `" not in str(refusal.value)
 
 
+@pytest.mark.full
 def test_leaving_the_packed_engine_plans_for_trl(start):
     folder = start(num_processes=1)
     settle(folder)

@@ -64,6 +64,7 @@ def test_a_t4_gets_fp16_and_a_probe():
 @pytest.mark.parametrize(
     "fields", [{"quantization": "8bit"}, {"engine": "trl"}, {"trainer_args": {"optim": "adafactor"}}]
 )
+@pytest.mark.full
 def test_what_cannot_shard_is_not_sharded(fields):
     found = planner(tiny.model_config(**LARGE), **fields).plan(lengths(64), two_cards(4))
     assert (found.fits, found.strategy) == (False, "ddp")
@@ -172,6 +173,7 @@ def test_a_few_long_pairs_are_not_cut_but_named():
         ({"lora_r": 0}, {"lora_r": 16}),
     ],
 )
+@pytest.mark.full
 def test_each_fix_fits(fields, changes):
     refused = plan("colab-t4", (4096,), **fields)
     assert [fix.changes for fix in refused.fixes if fix.changes] == [changes]

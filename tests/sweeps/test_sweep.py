@@ -30,6 +30,7 @@ def times(run, kind):
     return [event.time for event in EventReader(RunFolder(run)).read() if event.kind == kind and event.attempt]
 
 
+@pytest.mark.full
 def test_two_by_two_runs_two_at_a_time_and_survives_a_failure(config, tmp_path, monkeypatch, capsys):
     killed = []
 

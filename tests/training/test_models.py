@@ -15,6 +15,8 @@ from nbkit.model.loading import ready_for_training
 from tests import faults, tiny
 from tests.ranks import assert_same_weights, train_all, weights
 
+pytestmark = pytest.mark.full
+
 REFUSED = {
     "typo": ({"target_modules": ["q_proj", "vproj"]}, "names vproj, which cannot take an adapter"),
     "argument": ({"trainer_args": {"weight_decoy": 0.1}}, "Did you mean weight_decay?"),

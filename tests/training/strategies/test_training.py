@@ -14,6 +14,8 @@ from nbkit.settings import Settings
 from tests import faults, tiny
 from tests.ranks import assert_same_weights, train_all, weights
 
+pytestmark = pytest.mark.full
+
 FULL = {"lora_r": 0, "recompute": 1}
 CASES = {
     "lora": {},
