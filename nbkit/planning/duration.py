@@ -63,7 +63,7 @@ def _step(case: Case, settings: Settings, rates: Rates, lengths: np.ndarray) -> 
     """The slowest rank's seconds and all ranks' FLOPs: a row for a pass that learns, and one for a pass that scores."""
     columns: list[Any] = [map(range, column) for column in lengths.T]  # only their lengths are asked for
     ranks = np.zeros((settings.num_processes, 2, 2))
-    for rank, share in enumerate(deal([Example.of(*column) for column in columns], settings.num_processes)):
+    for rank, share in enumerate(deal([Example.of(*column) for column in columns], len(ranks), settings)):
         for batch in [[one] for one in share] if settings.engine == "trl" else micro_batches(share, settings):
             load, keeping = _load(case, settings, batch), settings.keeping_for(size_of(batch, settings))
             ranks[rank] += [_pass(case, settings, rates, load, kept) for kept in (keeping, None)]

@@ -10,6 +10,7 @@ from nbkit.data.example import Tokens
 from nbkit.settings import Settings
 
 _ATTENTION_PARITY = 8192  # about the length at which attention costs as much as the rest of a layer
+_RECOMPUTED, _LEAN = 0.45, 0.1  # about what each adds to a layer's time
 _MAX_PADDING = 0.15
 _FREE_PADDING = 32  # tokens; they cost less than another pass does
 
@@ -26,19 +27,27 @@ def _order(count: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.RandomState([seed, epoch]).permutation(count)
 
 
-def deal(examples: Sequence[Tokens], ranks: int) -> list[list[Tokens]]:
-    """Shares of about equal cost: the costliest pair left goes to the rank with the least so far."""
+def deal(examples: Sequence[Tokens], ranks: int, settings: Settings | None = None) -> list[list[Tokens]]:
+    """Shares of about equal cost: the costliest pair left goes to the rank with the least so far.
+
+    With `settings`, which must be the same on every rank, a pair also costs what its layers redo.
+    """
+    cost = functools.partial(_cost, settings)
     shares: list[list[Tokens]] = [[] for _ in range(ranks)]
     loads = [0.0] * ranks
-    for example in sorted(examples, key=_cost, reverse=True):
+    for example in sorted(examples, key=cost, reverse=True):
         rank = loads.index(min(loads))
         shares[rank].append(example)
-        loads[rank] += _cost(example)
+        loads[rank] += cost(example)
     return shares
 
 
-def _cost(example: Tokens) -> float:
-    return example.size * (1 + example.longest / _ATTENTION_PARITY)
+def _cost(settings: Settings | None, example: Tokens) -> float:
+    redone = 0.0
+    if settings and settings.tiers:  # or else all redo alike
+        keeping = settings.keeping_for(size_of([example], settings))
+        redone = (_RECOMPUTED * keeping.recompute + _LEAN * keeping.lean) / settings.layers
+    return example.size * (1 + example.longest / _ATTENTION_PARITY) * (1 + redone)
 
 
 def micro_batches(examples: Sequence[Tokens], settings: Settings) -> list[list[Tokens]]:

@@ -64,7 +64,7 @@ class Passes:
             return torch.zeros(0)
 
         self._on_all_ranks(missing, work)
-        share = deal(missing, collectives.world_size())[collectives.rank()]
+        share = self._deal(missing)[collectives.rank()]
         for theirs, scores in collectives.gather((share, self.cache.get(share))):
             if theirs:
                 self.cache.add(theirs, scores)
@@ -171,7 +171,7 @@ class Passes:
         self, examples: Sequence[Tokens], work: Callable[[list[list[Tokens]]], Tensor], size: int = 0
     ) -> list[float]:
         """Give `work` this rank's micro-batches, again and leaner if memory runs out, and add its results up."""
-        shares = deal(examples, collectives.world_size())
+        shares = self._deal(examples)
         result, failure = None, None
         while result is None and failure is None:
             try:
@@ -189,6 +189,9 @@ class Passes:
         if failed:
             raise PairTooLong(next(filter(None, collectives.gather(failure))))
         return sums
+
+    def _deal(self, examples: Sequence[Tokens]) -> list[list[Tokens]]:
+        return deal(examples, collectives.world_size(), self.session.settings)
 
     def _micro_batches(self, shares: list[list[Tokens]]) -> list[list[Tokens]]:
         cuts = [micro_batches(share, self.settings) for share in shares]

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nbkit.data.example import Example
-from nbkit.settings import Settings
+from nbkit.settings import Keeping, Settings
 from nbkit.training.batches import deal, micro_batches, step_indices
 from nbkit.training.packed.packing import pack
 
@@ -87,3 +87,10 @@ def test_plain_rows_count_their_padding(pairs, budget):
 def test_a_long_pair_is_balanced_by_several_short_ones():
     long, short = Example.of([1] * 280, [2] * 10, [3] * 10), Example.of([1] * 80, [2] * 10, [3] * 10)
     assert deal([short, short, long, short], 2) == [[long], [short] * 3]
+
+
+def test_a_pair_that_is_recomputed_counts_for_more():
+    long, short = Example.of([1] * 400, [2] * 300, [3] * 300), Example.of([1] * 100, [2] * 50, [3] * 50)
+    tiered = replace(SETTINGS, recompute=SETTINGS.layers, tiers=((500, Keeping()),))
+    assert deal([long] + [short] * 7, 2) == [[long, short], [short] * 6]
+    assert deal([long] + [short] * 7, 2, tiered) == [[long], [short] * 7]
