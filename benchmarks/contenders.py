@@ -40,6 +40,7 @@ from nbkit.training.reporter import Reporter
 from nbkit.training.trl.collator_rows import paired_with_labels, single, trl_dataset
 
 TRAINERS = {"dpo": (DPOTrainer, DPOConfig), "orpo": (ORPOTrainer, ORPOConfig), "sft": (SFTTrainer, SFTConfig)}
+_TIMED = set()
 
 
 @dataclass
@@ -110,12 +111,17 @@ def prepared(path, room=None):
 
 
 def run_nbkit(folder, cached):
-    if not cached and collectives.rank() == 0:
-        shutil.rmtree(cache_dir("reference"))
+    if collectives.rank() == 0:
+        for checkpoint in folder.checkpoints.glob("step-*"):  # or the run would resume at its end
+            shutil.rmtree(checkpoint)
+        if not cached:
+            shutil.rmtree(cache_dir("reference"))
     collectives.barrier()
     worker.train(folder, Reporter(folder, 1, collectives.rank()), None)
     collectives.barrier()
     metrics = nbkit.Run(folder.path).metrics
+    assert metrics["elapsed"].iloc[-1] not in _TIMED, "this is an earlier round's time"
+    _TIMED.add(metrics["elapsed"].iloc[-1])
     return Timing(metrics["elapsed"].iloc[-1], metrics["loss"].tolist())
 
 
