@@ -91,7 +91,7 @@ class Config(pydantic.BaseModel):
         "tokens")
     fetch_images: bool = _field("Data", "Download the images that the data gives as links.", False, "free", "tokens")
     overlong: Literal["cut", "drop"] = _field(
-        "Data", "What happens to a pair that is longer than that.", "cut", "pairs", replaces="truncation_mode")
+        "Data", "What happens to a pair that is longer than max_length.", "cut", "pairs", replaces="truncation_mode")
 
     method: MethodName = _field(
         "Method", "ORPO needs no reference model; DPO stays close to the starting one.", "orpo", "tokens")

@@ -197,6 +197,7 @@ _FORM = """
   .nbk.nbk .nbk-grid { grid-template-columns: minmax(0, 1fr); gap: 2px; }
   .nbk.nbk .nbk-grid > .nbk-help { margin: 0 0 8px var(--label); }
   .nbk.nbk .nbk-first, .nbk.nbk .nbk-go { --label: 60px; }
+  .nbk.nbk .nbk-indented { margin-left: 0; }
   .nbk.nbk .nbk-found { width: 104px; } }
 """
 
