@@ -25,6 +25,7 @@ CASES = {
 }
 RESUMED = ("dpo-packed", "orpo-fsdp", "dpo-trl", "sft-trl")
 TIMES = ("elapsed", "eval_runtime", "eval_samples_per_second", "eval_steps_per_second")
+MARGINS = ("rewards/margins", "eval_rewards/margins")  # each is the difference of two columns that are compared
 
 
 def train(home: Path, name: str) -> None:
@@ -46,7 +47,7 @@ def train(home: Path, name: str) -> None:
     outcomes = train_all(configs | stopped, 2, dict.fromkeys(stopped, faults.stop_at(1)) if first else None)
     found = {case: {"status": outcome.status, "losses": outcome.losses} for case, outcome in outcomes.items()}
     for case in CASES:
-        metrics = outcomes[case].run.metrics.drop(columns=list(TIMES), errors="ignore")
+        metrics = outcomes[case].run.metrics.drop(columns=[*TIMES, *MARGINS], errors="ignore")
         found[case]["metrics"] = {column: repr(values) for column, values in metrics.to_dict("list").items()}
     (home / f"{name}.json").write_text(json.dumps(found))
 
