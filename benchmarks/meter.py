@@ -41,20 +41,15 @@ def _heap_in_use():
 
 
 class Flops(TorchDispatchMode):
-    """Of the products with weights. Attention's are left out, since a causal kernel skips a part that is not known.
-
-    They are counted and not carried out, which leaves the pass's tensors as they are and its values meaningless.
-    """
+    """Of the products with weights. Attention's are left out, since a causal kernel skips a part that is not known."""
 
     total = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        name = func.overloadpacket.__name__
-        if name not in ("mm", "addmm", "addmm_"):
-            return func(*args, **(kwargs or {}))
-        left, right = args[-2:]
-        self.total += 2 * left.numel() * right.shape[-1]
-        return args[0] if name == "addmm_" else left.new_zeros(len(left), right.shape[-1])
+        if func.overloadpacket.__name__ in ("mm", "addmm", "addmm_"):
+            left, right = args[-2:]
+            self.total += 2 * left.numel() * right.shape[-1]
+        return func(*args, **(kwargs or {}))
 
 
 class Meter:
