@@ -24,8 +24,8 @@ class Load(NamedTuple):
 class Effort(NamedTuple):
     """The kinds of work that a pass takes its time for."""
 
-    matrix: float  # FLOPs
-    attention: float  # FLOPs in its fused kernel
+    matrix: float  # FLOPs in products with weights
+    attention: float  # FLOPs in products between positions, a recurrent layer's included
     moved: float  # bytes read and written
     calls: float
 

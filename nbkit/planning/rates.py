@@ -78,12 +78,13 @@ def _of_this_card(name: str, precision: str) -> Rates | None:
 
 def measure(device: torch.device, precision: str) -> Rates:
     on_card = device.type == "cuda"
-    size, length, values = (4096, 2048, 2**25) if on_card else (512 if precision == "fp32" else 192, 192, 2**20)
+    size, length, values = (4096, 2048, 2**25) if on_card else (512 if precision == "fp32" else 192, 192, 2**22)
     made = functools.partial(torch.full, fill_value=0.01, dtype=DTYPES[precision], device=device)
     # Constant values would draw less power, and so show a rate that a card cannot keep up.
     square = torch.arange(size**2, device=device).sin().view(size, size).to(DTYPES[precision])
-    heads, large, small = made((1, 8 if on_card else 2, length, 64), requires_grad=True), made((values,)), made((8,))
-    layer, host = torch.nn.Linear(8, 8, device=device, dtype=small.dtype), large.cpu().clone()
+    heads, small = made((1, 8 if on_card else 2, length, 64), requires_grad=True), made((8,))
+    gate, up, gated = made((3, values))  # more than a cache holds, as a layer's tensors are
+    layer, host = torch.nn.Linear(8, 8, device=device, dtype=small.dtype), up.to("cpu", copy=True)
     each = functools.partial(_seconds_each, on_card)
 
     def attend() -> None:
@@ -94,9 +95,9 @@ def measure(device: torch.device, precision: str) -> Rates:
         return Rates(
             matrix=2 * size**3 / each(lambda: square @ square),
             attention=3.5 * 4 * heads.numel() * length / (1 + on_card) / each(attend),
-            memory=3 * large.nbytes / each(lambda: large.mul_(large)),
+            memory=5 * up.nbytes / each(lambda: torch.sigmoid(gate, out=gated).mul_(up)),
             calls=6 / each(lambda: layer(small).sum().backward()),
-            link=large.nbytes / each(lambda: host.copy_(large)),
+            link=up.nbytes / each(lambda: host.copy_(up)),
             source=f"this {'card' if on_card else 'CPU'}'s measured rates",
             spread=(0.8, 1.5) if on_card else (0.75, 1.35),
         )

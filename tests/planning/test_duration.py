@@ -26,9 +26,12 @@ from tests.planning.shapes import large, lengths, plan, planner
 COLAB = machines.described("colab-t4")
 
 
-@pytest.mark.parametrize("keeping", [Keeping(), Keeping(1, 2)])
-def test_the_counted_work_is_that_of_a_real_pass(keeping):
-    shape = {"num_hidden_layers": 3, "hidden_size": 128, "intermediate_size": 512}
+@pytest.mark.parametrize(
+    ("architecture", "keeping"), [("llama", Keeping()), ("llama", Keeping(1, 2)), ("qwen3_5_text", Keeping())]
+)
+def test_the_counted_work_is_that_of_a_real_pass(architecture, keeping):
+    shape = {"architecture": architecture, "hidden_size": 128, "intermediate_size": 512}
+    shape |= {"num_hidden_layers": 3} if architecture == "llama" else {}
     model = make_trainable(tiny.model(**shape), Config(model="m", data="d"), None)
     with packed_attention_in(model), fused_lora_in(model), keeping_in(model, keeping), Flops() as counted:
         PackedScorer(model, "fp32")([Example.of([1] * 200, [2] * 150, [3] * 50)]).answers.sum().backward()

@@ -93,7 +93,8 @@ class Recorder(TorchDispatchMode):
             left, right = inputs[_PRODUCTS[name] :][:2]
             scales = map(self._growth, (left, right, *outputs))
             size, units = max(scales, key=lambda scale: (scale[0] == "scores", scale[0] != "once"))
-            effort[_MATRIX, column(size)] += 2 * left.numel() * right.shape[-1] / units
+            kind = _ATTENTION if size in ("scores", "scanned") else _MATRIX
+            effort[kind, column(size)] += 2 * left.numel() * right.shape[-1] / units
         for tensor in outputs * 2 if name in ("embedding", "index_select") else inputs + outputs:
             size, units = self._growth(tensor)
             effort[_MOVED, column(size)] += tensor.nbytes / units
