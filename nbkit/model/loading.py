@@ -103,8 +103,7 @@ def ready_for_training(model: PreTrainedModel, dtype: torch.dtype) -> None:
             logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
             module.register_forward_pre_hook(_keep_8bit_scales)
             module.register_forward_hook(_drop_8bit_input)
-            if dtype == torch.float16:
-                module.register_forward_pre_hook(_own_input_on_a_cpu)
+            module.register_forward_pre_hook(_as_in_training_on_a_cpu)
     for parameter in model.parameters():  # a pre-quantised checkpoint keeps its own dtype, whatever was asked for
         if parameter.dtype in (torch.float16, torch.bfloat16) and not hasattr(parameter, "quant_state"):
             parameter.data = parameter.data.to(dtype)
@@ -123,9 +122,9 @@ def _drop_8bit_input(layer: Any, inputs: Any, output: torch.Tensor) -> None:
         node.A, node.tensors = None, (None, None, None)  # the names on a CPU and on a GPU
 
 
-def _own_input_on_a_cpu(layer: torch.nn.Module, inputs: tuple[torch.Tensor]) -> tuple[torch.Tensor]:
-    """In evaluation there, bitsandbytes changes an fp16 input and restores it, which breaks the probe's backward."""
-    return (inputs[0].clone(),) if inputs[0].is_cpu and not layer.training else inputs
+def _as_in_training_on_a_cpu(layer: torch.nn.Module, inputs: tuple[torch.Tensor]) -> None:
+    """In evaluation there, bitsandbytes takes another product, which without AVX-512 overflows under fp16 autocast."""
+    layer.training |= inputs[0].device.type == "cpu"
 
 
 def _reset_4bit(layer: Any, dtype: torch.dtype) -> None:

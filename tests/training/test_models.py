@@ -101,7 +101,7 @@ def runs(root, tiny_model, pairs_file):
 )
 def test_dpo_starts_at_its_reference_and_learns(name, engine, runs):
     outcome = runs[name]
-    assert outcome.losses[0] == pytest.approx(math.log(2), abs=0.02 if name in ("8bit", "bf16") else 2e-3)
+    assert outcome.losses[0] == pytest.approx(math.log(2), abs=0.02 if name == "bf16" else 2e-3)
     assert f"{engine} engine, ddp" in outcome.notes
     before, after = outcome.run.evaluations["eval_loss"]
     assert after < before - 0.02
