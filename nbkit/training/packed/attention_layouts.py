@@ -17,6 +17,7 @@ from torch import Tensor
 _MAX_PADDING = 0.15  # of an attention call's keys
 _SHORT = 128  # up to this length, another call costs more than padding does
 _BLOCK = 96  # positions; smaller blocks make fewer scores, and gather more keys
+_CALL_SCORES = 2**17  # a T4 takes about as long for these as for another call, even with a small model
 _MOST_MASKED = 2**23  # values in the masks of a row: 16 MiB in fp16, which the margin of the plan covers
 _ALIGNMENT = 8  # a GPU's kernel would copy a mask of any other width in every layer
 _CPU_TILE, _GPU_TILE = 512, 64  # a causal kernel skips keys a tile at a time
@@ -68,7 +69,7 @@ class Blocks:
         seen = [np.flatnonzero(ends[: start + self.size] > start) for start in starts]
         order = np.argsort([-len(keys) for keys in seen], kind="stable")
         lengths = [math.ceil(len(seen[block]) / _ALIGNMENT) * _ALIGNMENT for block in order]
-        self.shapes = _few_lengths(lengths, calls)  # each batch's (blocks, keys)
+        self.shapes = _few_lengths(lengths, calls, _CALL_SCORES // self.size)  # each batch's (blocks, keys)
         padded = zip(order, _padded_lengths(self.shapes), strict=True)
         keys = np.concatenate([np.pad(seen[i], (0, length - len(seen[i])), constant_values=-1) for i, length in padded])
         self.queries = indices((starts[order, None] + np.arange(self.size)).ravel().clip(max=positions - 1), device)
@@ -149,11 +150,13 @@ def _similar_lengths(descending: list[int]) -> list[tuple[int, int]]:
     return shapes
 
 
-def _few_lengths(descending: list[int], most: int) -> list[tuple[int, int]]:
-    """The count and length of at most `most` batches: the neighbours that need the least padding are joined."""
+def _few_lengths(descending: list[int], few: int, most_padding: int) -> list[tuple[int, int]]:
+    """Each batch's count and length. The neighbours that need the least padding are joined, down to `few` batches."""
     shapes = [(1, length) for length in descending]
-    while len(shapes) > most:
+    while len(shapes) > few:
         padding = [count * (longer - length) for (_, longer), (count, length) in itertools.pairwise(shapes)]
+        if min(padding) > most_padding:
+            break
         place = padding.index(min(padding))
         shapes[place] = (shapes[place][0] + shapes.pop(place + 1)[0], shapes[place][1])
     return shapes

@@ -61,7 +61,7 @@ def test_each_layout_gives_the_outputs_and_gradients_of_one_mask_over_the_row(la
 
 @quick
 @given(st.lists(st.tuples(*[st.integers(1, 300)] * 3), min_size=1, max_size=4), heads)
-def test_the_layout_taken_keeps_no_more_and_makes_no_more_calls_than_the_one_planned_for(lengths, heads):
+def test_the_layout_taken_keeps_no_more_than_the_one_planned_for(lengths, heads):
     row = pack(pairs_of(lengths), CPU, prompts=True)
 
     def kept():
@@ -80,7 +80,12 @@ def test_the_layout_taken_keeps_no_more_and_makes_no_more_calls_than_the_one_pla
     taken = kept()
     with attending_by("sequences"):
         assert 0 < taken <= kept()
-    assert len(row.inputs["packed_layout"].blocks.shapes) <= len(row.inputs["packed_layout"].sequences.shapes)
+
+
+@pytest.mark.parametrize(("lengths", "calls"), [((300, 100, 100), 1), ((1000, 100, 100), 2)])
+def test_blocks_take_a_further_call_only_where_it_saves_much_padding(lengths, calls):
+    layout = pack(pairs_of([lengths]), CPU, prompts=True).inputs["packed_layout"]
+    assert (len(layout.sequences.shapes), len(layout.cheaper_blocks(32, 8).shapes)) == (1, calls)
 
 
 @pytest.mark.parametrize(
