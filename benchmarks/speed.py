@@ -5,7 +5,7 @@
 It uses the GPUs if there are any. The published figures follow this protocol, with seed 0, two ranks, `--against best`
 and `--rounds 2`, or three for the hybrid. Each is run once on the finished code, and every result is reported.
 
-    memory-bound   --scaled --capped --pairs 24 --methods dpo orpo
+    memory-bound   --scaled --capped --checkpointing --pairs 24 --methods dpo orpo
     memory free    --scaled --pairs 24 --methods dpo orpo
     short pairs    --methods dpo orpo sft
     a hybrid       --hybrid --methods dpo orpo

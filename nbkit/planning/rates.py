@@ -3,11 +3,15 @@
 import contextlib
 import functools
 import json
+import platform
+import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -18,7 +22,9 @@ from nbkit.system.files import cache_dir, read_record, write_json
 from nbkit.system.interpreters import module_command
 
 _CPU_SECONDS, _CARD_SECONDS = 0.015, 0.5  # for each rate; a card has to reach its power limit
+_CPU_ROUNDS = 12  # a shared host's speed swings by a third from one moment to the next
 _PATIENCE = 60  # seconds, for the process that measures a card
+_UNUSABLE = (OSError, ValueError)  # a cache that cannot be read or written stops no plan
 
 
 @dataclass(frozen=True)
@@ -53,12 +59,20 @@ def rates_of(machine: Machine, precision: str) -> Rates | None:
 @functools.cache
 def _of_a_core(precision: str) -> Rates:
     """On one thread: several wait for each other, and so show a fraction of the rate whenever the machine is in use."""
+    with contextlib.suppress(*_UNUSABLE):
+        return read_record(_stored(platform.node(), precision), Rates)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        return measure(torch.device("cpu"), precision)
+        rounds = [measure(torch.device("cpu"), precision) for _ in range(_CPU_ROUNDS)]
     finally:
         torch.set_num_threads(threads)
+    names = [name for name, value in vars(rounds[0]).items() if isinstance(value, float)]
+    medians: dict[str, Any] = {name: statistics.median(getattr(one, name) for one in rounds) for name in names}
+    typical = replace(rounds[0], **medians)
+    with contextlib.suppress(*_UNUSABLE):
+        write_json(_stored(platform.node(), precision), asdict(typical))
+    return typical
 
 
 @functools.cache
@@ -66,14 +80,18 @@ def _of_this_card(name: str, precision: str) -> Rates | None:
     """Once for each kind of card, and in a process of its own, which gives CUDA's memory back as it ends."""
     if not torch.version.cuda:
         return None
-    stored = cache_dir("rates") / f"{''.join(filter(str.isalnum, name))}-{precision}.json"
-    with contextlib.suppress(OSError, ValueError, IndexError, subprocess.SubprocessError):
+    with contextlib.suppress(*_UNUSABLE, IndexError, subprocess.SubprocessError):
+        stored = _stored(name, precision)
         if not stored.exists():
             command = module_command(__name__, precision)
             done = subprocess.run(command, capture_output=True, check=True, timeout=_PATIENCE)
             write_json(stored, json.loads(done.stdout.splitlines()[-1]))
         return read_record(stored, Rates)
     return None
+
+
+def _stored(name: str, precision: str) -> Path:
+    return cache_dir("rates") / f"{''.join(filter(str.isalnum, name))}-{precision}.json"
 
 
 def measure(device: torch.device, precision: str) -> Rates:
@@ -99,7 +117,7 @@ def measure(device: torch.device, precision: str) -> Rates:
             calls=6 / each(lambda: layer(small).sum().backward()),
             link=up.nbytes / each(lambda: host.copy_(up)),
             source=f"this {'card' if on_card else 'CPU'}'s measured rates",
-            spread=(0.8, 1.5) if on_card else (0.75, 1.35),
+            spread=(0.8, 1.5) if on_card else (0.7, 1.5),
         )
 
 

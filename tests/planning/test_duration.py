@@ -1,3 +1,4 @@
+import itertools
 import json
 import sys
 from dataclasses import asdict, replace
@@ -86,6 +87,21 @@ def test_a_cpu_is_measured_and_a_time_budget_is_the_limit():
     found = planner(tiny.model_config(), time_budget="1s", epochs=10_000).plan(lengths(512), cpu)
     assert (found.session_seconds, found.fits_session) == (1, False)
     assert "measured" in found.rate_source and found.shortcuts[-1].text.startswith("Resume")
+
+
+def test_a_cpus_typical_rates_are_kept_and_measured_again_if_damaged(monkeypatch, tmp_path):
+    monkeypatch.setenv("NBKIT_CACHE", str(tmp_path))
+    t4 = rates.rates_of(COLAB, "fp16")
+
+    def found(*matrix):
+        readings = itertools.cycle(matrix)
+        monkeypatch.setattr(rates, "measure", lambda *_: replace(t4, matrix=next(readings)))
+        return rates._of_a_core.__wrapped__("fp32")
+
+    assert found(1.0, 9.0, 2.0) == replace(t4, matrix=2.0) == found(5.0)
+    (stored,) = tmp_path.rglob("*.json")
+    stored.write_text("{")
+    assert found(5.0).matrix == 5
 
 
 def test_a_card_is_measured_once_in_another_process(monkeypatch, tmp_path):

@@ -22,6 +22,8 @@ _LARGE = 2**21  # values; a tensor with more is hollow
 _MOST_OPERATIONS = 50_000
 _COSTLY = ("mm", "addmm", "bmm", "baddbmm", "_grouped_mm", "embedding_dense_backward")
 _PRODUCTS = {"mm": 0, "addmm": 1, "addmm_": 1, "bmm": 0, "baddbmm": 1, "_grouped_mm": 0}  # the left factor's place
+# A recurrent layer's steps that have no tuned kernel. On a CPU they move their bytes about this many times more slowly.
+_SLOW = dict.fromkeys(("linalg_solve_triangular", "convolution", "convolution_backward"), 12)
 _MATRIX, _ATTENTION, _MOVED, _CALLS = range(len(Effort._fields))
 _EMBEDDING = -1
 
@@ -97,7 +99,7 @@ class Recorder(TorchDispatchMode):
             effort[kind, column(size)] += 2 * left.numel() * right.shape[-1] / units
         for tensor in outputs * 2 if name in ("embedding", "index_select") else inputs + outputs:
             size, units = self._growth(tensor)
-            effort[_MOVED, column(size)] += tensor.nbytes / units
+            effort[_MOVED, column(size)] += tensor.nbytes / units * _SLOW.get(name, 1)
 
     def _growth(self, tensor: Tensor) -> tuple[str, int]:
         """The head's two chunks exist one at a time, and both are worked on."""
