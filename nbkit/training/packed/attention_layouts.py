@@ -17,7 +17,7 @@ from torch import Tensor
 _MAX_PADDING = 0.15  # of an attention call's keys
 _SHORT = 128  # up to this length, another call costs more than padding does
 _BLOCK = 96  # positions; smaller blocks make fewer scores, and gather more keys
-_CALL_SCORES = 2**17  # a T4 takes about as long for these as for another call, even with a small model
+_CALL_SCORES = 2**17  # estimated, not measured, to cost a T4 as much as another call, even with a small model
 _MOST_MASKED = 2**23  # values in the masks of a row: 16 MiB in fp16, which the margin of the plan covers
 _ALIGNMENT = 8  # a GPU's kernel would copy a mask of any other width in every layer
 _CPU_TILE, _GPU_TILE = 512, 64  # a causal kernel skips keys a tile at a time
