@@ -17,8 +17,6 @@ if TYPE_CHECKING:
 
 _IN_MEMORY_BYTES = 128 << 20
 _SIDES = ("prompt", "chosen", "rejected")
-_MORE_TEXTS = (REASONING, "name", "tool_call_id")
-_MORE = frozenset((*_MORE_TEXTS, "tool_calls"))
 
 Row = dict[str, Any]
 
@@ -62,21 +60,18 @@ def _batches(rows: Iterator[Row], plain: bool) -> Iterator[Any]:
 
     text = pyarrow.string()
     call = pyarrow.struct({"id": text, "type": text, "function": pyarrow.struct({"name": text, "arguments": text})})
-    more = {} if plain else {**dict.fromkeys(_MORE_TEXTS, text), "tool_calls": pyarrow.list_(call)}
-    turns = pyarrow.list_(pyarrow.struct({"role": text, "content": text, **more}))
-    schema = pyarrow.schema(
-        dict.fromkeys(_SIDES, turns) | ({} if plain else {"tools": text, "images": pyarrow.list_(text)})
-    )
+    fields, more = {"role": text, "content": text}, {}
+    if not plain:
+        fields |= dict.fromkeys((REASONING, "name", "tool_call_id"), text)
+        fields |= {"tool_calls": pyarrow.list_(call), "weight": pyarrow.int8()}
+        more = {"tools": text, "images": pyarrow.list_(text)}
+    schema = pyarrow.schema(dict.fromkeys(_SIDES, pyarrow.list_(pyarrow.struct(fields))) | more)
     while batch := list(islice(rows, 500)):
         for row in batch:
             if not plain:
                 row |= {side: [_with_arguments(turn, dumped) for turn in row[side]] for side in _SIDES}
                 row["tools"] = dumped(row["tools"]) if row.get("tools") else None
-            elif (
-                row.get("tools")
-                or row.get("images")
-                or not all(_MORE.isdisjoint(turn) for side in _SIDES for turn in row[side])
-            ):
+            elif row.get("tools") or row.get("images") or any(len(turn) > 2 for side in _SIDES for turn in row[side]):
                 raise _NotPlain
         yield pyarrow.RecordBatch.from_pylist(batch, schema)
 

@@ -1,7 +1,7 @@
 """A cell as a list of messages, from any of the ways that people write conversations.
 
-A message has `role` and `content`. Only where the data gives them, an assistant's also has `reasoning_content` and
-`tool_calls`, and a tool's has `name` and `tool_call_id`.
+A message has `role` and `content`. Only where the data gives them, an assistant's also has `reasoning_content`,
+`tool_calls` and a `weight` of 0, and a tool's has `name` and `tool_call_id`.
 """
 
 import json

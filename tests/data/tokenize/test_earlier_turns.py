@@ -2,6 +2,7 @@
 
 import pytest
 
+from nbkit.data.pairs import load_pairs
 from nbkit.data.tokenize.prepared import examples_in
 from tests.data.samples import assistant, pair, system, user
 
@@ -21,6 +22,12 @@ def test_each_turn_is_scored_from_its_cue_to_its_stop(prepare, family, written):
     result = prepare(family, [{"messages": TALK}], method="sft")
     assert earlier(result) == [written.format("Hello"), written.format("Oui 😀")]
     assert [text for text, scored in result.report.sample["chosen"] if scored][:-1] == earlier(result)
+
+
+@pytest.mark.parametrize("source", [list, load_pairs])
+def test_a_turn_of_no_weight_is_not_scored(prepare, source):
+    talk = [*TALK[:2], {**TALK[2], "weight": 0}, *TALK[3:-1]]
+    assert earlier(prepare("chatml", source([pair(talk)]), method="sft")) == ["Oui 😀<|im_end|>"]
 
 
 def test_other_methods_score_the_answers_alone(prepare):
