@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Generic, NamedTuple, TypeVar
 
 Part = TypeVar("Part")
@@ -49,6 +50,11 @@ class Example(Generic[Part]):
 
     def rewritten(self, prompt: list[Other], answers: Iterable[list[Other]]) -> "Example[Other]":
         return Example(prompt, tuple(answers), self.ranks, self.row, tools=self.tools, images=self.images)
+
+    @property
+    def parts(self) -> list[Part]:
+        """The prompt's and then each answer's."""
+        return list(chain(self.prompt, *self.answers))
 
     @property
     def size(self) -> int:

@@ -44,9 +44,9 @@ def make_pairs(
         answers = list(own.values())
         scores = [_scored(score, as_given(prompt.prompt), answer, prompt.row) for answer in answers]
         try:
-            best, worst = (answers[at] for at in best_and_worst(scores * 2))  # twice, since a lone answer is a tie
-        except Dropped as reason:
-            log.drop(str(reason) if answers else "empty answer", prompt.row)
+            best, worst = (answers[at] for at in best_and_worst(dict(enumerate(scores))))
+        except Dropped:  # a lone answer was given every time, which is a tie too
+            log.drop("tie" if answers else "empty answer", prompt.row)
             continue
         if not best.stopped:
             log.flag(

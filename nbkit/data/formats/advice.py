@@ -2,16 +2,19 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import combinations, islice
 from typing import Any
 
 from nbkit.data import column_names
-from nbkit.data.formats.convert import convert
-from nbkit.data.formats.layouts import Unclear, answer_columns, recognise, text_columns
+from nbkit.data.formats.convert import Converter
+from nbkit.data.formats.layouts import Unclear, recognise
 from nbkit.data.formats.mapping import checked_mapping
 from nbkit.data.formats.nested import leaves
-from nbkit.data.readers.cells import BadValue, Cells, is_blank
+from nbkit.data.formats.sample import Sample
+from nbkit.data.images.image_files import BadImage
+from nbkit.data.readers.cells import BadValue, is_blank
 from nbkit.data.row_log import Dropped, RowLog
 from nbkit.errors import DataError
 from nbkit.formatting import harmless
@@ -22,10 +25,10 @@ _MOST_TRIALS = 40
 _OPEN = "..."
 
 
-def mapping_advice(titles: Mapping[str, str], sample: Sequence[Cells]) -> str:
+def mapping_advice(sample: Sample) -> str:
+    titles = sample.titles
     found = ", ".join(f"`{title:.60}`" for title in islice(titles.values(), 40)) or "none"
-    guesses = islice(_guesses(titles, sample), _MOST_TRIALS)
-    if guess := next((guess for guess in guesses if _makes_pairs(guess, titles, sample)), None):
+    if guess := next((guess for guess in islice(_guesses(sample), _MOST_TRIALS) if _makes_pairs(guess, sample)), None):
         written = json.dumps({key: titles.get(name, name) for key, name in guess.items()}, ensure_ascii=False)
         gaps = f", with the values of `{titles[guess['winner']]}` in place of the dots" if "a_wins" in guess else ""
         return harmless(f"The columns are: {found}. If it is what they mean, set columns={written}{gaps}.")
@@ -36,10 +39,11 @@ def mapping_advice(titles: Mapping[str, str], sample: Sequence[Cells]) -> str:
     )
 
 
-def _guesses(titles: Mapping[str, str], sample: Sequence[Cells]) -> Iterator[dict[str, str]]:
-    texts = text_columns(titles, sample)
+def _guesses(sample: Sample) -> Iterator[dict[str, str]]:
+    titles = sample.titles
+    texts = list(filter(sample.holds_text, titles))
 
-    def matching(pattern: str, names: Any) -> list[str]:
+    def matching(pattern: str, names: Iterable[str]) -> list[str]:
         return [name for name in names if re.search(pattern, name.rpartition(".")[2])][:6]
 
     def with_prompt(**mapping: str) -> dict[str, str]:
@@ -53,10 +57,9 @@ def _guesses(titles: Mapping[str, str], sample: Sequence[Cells]) -> Iterator[dic
             yield with_prompt(chosen=chosen, rejected=rejected)
     others = [name for name in titles if name not in texts]
     scores = matching(column_names.GRADE, others)
-    for first, second in combinations(answer_columns(texts)[:3], 2):
-        for winner in [
-            name for name in titles if re.search(column_names.VERDICT, name) and name not in (first, second)
-        ][:6]:
+    verdicts = [name for name in titles if re.search(column_names.VERDICT, name)]
+    for first, second in combinations(sample.numbered_answers(texts)[:3], 2):
+        for winner in [name for name in verdicts if name not in (first, second)][:6]:
             judged = with_prompt(answer_a=first, answer_b=second, winner=winner)
             yield from (judged, judged | {"a_wins": _OPEN, "b_wins": _OPEN})
         ends = [
@@ -65,28 +68,25 @@ def _guesses(titles: Mapping[str, str], sample: Sequence[Cells]) -> Iterator[dic
         ]
         if all(len(names) == 1 for names in ends) and not re.search("rank|order", ends[0][0]):
             yield with_prompt(answer_a=first, answer_b=second, score_a=ends[0][0], score_b=ends[1][0])
-    for answers in [name for name in others if any(isinstance(cells.get(name), list) for cells in sample)][:6]:
+    for answers in [name for name in others if any(isinstance(cells.get(name), list) for cells in sample.rows)][:6]:
         for score in scores:
             yield with_prompt(answers=answers, **{"ranks" if re.search("rank|order", score) else "scores": score})
 
 
-def _makes_pairs(guess: dict[str, str], titles: Mapping[str, str], sample: Sequence[Cells]) -> bool:
+def _makes_pairs(guess: dict[str, str], sample: Sample) -> bool:
     columns: dict[str, Any] = dict(guess)
     if "a_wins" in guess:  # only the user knows which value is which, so any split of them will do here
-        votes = {str(vote) for cells in sample for vote in leaves(cells.get(guess["winner"])) if not is_blank(vote)}
+        votes = {str(vote) for vote in leaves(sample.values(guess["winner"])) if not is_blank(vote)}
         if not 0 < len(votes) <= 7 or max(map(len, votes)) > 30:
             return False
         columns |= {"a_wins": sorted(votes)[:1], "b_wins": sorted(votes)[1:]}
     answers: list[str] = []
     try:
-        layout = recognise(titles, sample, checked_mapping(columns), "")
-        for cells in sample:
-            try:
-                example = convert(0, layout.lifted(cells), layout, False, RowLog())
-            except Dropped:
-                continue
-            answers.append(example.answers[0][-1]["content"])
-    except (Unclear, BadValue, DataError):
+        layout = recognise(sample, checked_mapping(columns))
+        for cells in sample.rows:
+            with suppress(Dropped):
+                answers.append(Converter(0, cells, layout, RowLog()).example().answers[0][-1]["content"])
+    except (Unclear, BadValue, BadImage, DataError):
         return False
     are_numbers = "answers" in guess and not any(re.search(r"[^\W\d]", answer) for answer in answers)
-    return 4 * len(answers) >= len(sample) and not are_numbers
+    return 4 * len(answers) >= len(sample.rows) and not are_numbers

@@ -1,7 +1,7 @@
 """One row as a prompt and its answers, given the layout."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,12 +10,10 @@ from nbkit.data import column_names
 from nbkit.data.example import Conversation, Example, Tool
 from nbkit.data.formats.layouts import Layout
 from nbkit.data.formats.messages import Turns, as_history, as_messages, as_text, is_empty, message, spells_messages
-from nbkit.data.formats.nested import unspelled
 from nbkit.data.formats.tool_use import as_tools, drop_null_arguments
 from nbkit.data.formats.transcripts import from_whole_texts
 from nbkit.data.formats.unread import note_unread
-from nbkit.data.formats.winners import best_and_worst, comparable, mean_score
-from nbkit.data.images.image_files import BadImage
+from nbkit.data.formats.winners import best_and_worst, comparable
 from nbkit.data.images.marks import files_in, placed
 from nbkit.data.readers.cells import BadValue, Cells, is_blank, parse_cell
 from nbkit.data.row_log import Dropped, RowLog
@@ -26,46 +24,35 @@ _ASKERS = ("system", "user")
 _ANSWER_FIELDS = ("content", "text", *column_names.COMPLETION, "generation")
 
 
-def convert(
-    row: int,
-    cells: Cells,
-    layout: Layout,
-    chosen_only: bool,
-    row_log: RowLog,
-    folder: Path | None = None,
-    fetch: bool = False,
-) -> Conversation:
-    """Raises Dropped for a row that holds no preference, and BadValue for one that is malformed.
+class Converter:
+    """Images are looked for from `folder`, and links to them are followed only with `fetch`."""
 
-    Images are looked for from `folder`, and links to them are followed only with `fetch`.
-    """
-    try:
-        return _Converter(row, cells, layout, row_log).example(chosen_only, folder, fetch)
-    except BadImage as error:
-        raise BadValue(f"the image {error}") from None
-
-
-class _Converter:
-    def __init__(self, row: int, cells: Cells, layout: Layout, row_log: RowLog) -> None:
-        self.row, self.cells, self.layout, self.row_log = row, cells, layout, row_log
+    def __init__(
+        self, row: int, cells: Cells, layout: Layout, row_log: RowLog, folder: Path | None = None, fetch: bool = False
+    ) -> None:
+        self.row, self.cells, self.layout, self.row_log = row, layout.lifted(cells), layout, row_log
+        self.folder, self.fetch = folder, fetch
         self.leftovers: Cells = {}  # the keys of messages that were not read
+        self.scores: Sequence[Any] = ()  # of the row's answers
 
-    def example(self, chosen_only: bool, folder: Path | None, fetch: bool) -> Conversation:
+    def example(self, chosen_only: bool = False) -> Conversation:
+        """Raises Dropped for a row that holds no preference, and BadValue for one that is malformed."""
+        layout = self.layout
         self._refuse_other_inputs()
-        first_wins = self.layout.judge is None or self.layout.judge(self.cells)
-        if chosen_only and not first_wins and not self.layout.paired:
+        self.scores = layout.judge(self.cells) if layout.judge else ()
+        is_bad = layout.shape == "labelled" and not self.scores[0]
+        if is_bad and chosen_only:
             raise Dropped("labelled as bad")
-        answers = self._ranked(chosen_only) if self.layout.shape == "ranked" else self._answers()
-        if not first_wins:
-            answers.reverse()
-        if chosen_only or not self.layout.paired:
-            del answers[1:]
+        if layout.shape in ("compared", "turns"):
+            answers = self._best_and_worst(chosen_only)
+        else:
+            answers = [self._turns(layout.answers[-1 if is_bad else 0], "assistant")]
         if not all(answers):
             raise Dropped("null answer" if None in answers else "empty answer")
         prompt, replies = self._separate(self._prompt(), [answer for answer in answers if answer])
         prompt = self._with_context(self._before_answer(prompt, replies))
         if (listed := self._images()) or files_in(prompt):
-            prompt = placed(prompt, listed, folder, fetch)
+            prompt = placed(prompt, listed, self.folder, self.fetch)
         if files_in(chain(*replies)):
             raise BadValue("an answer holds an image, which the model cannot write. Move it to the prompt.")
         _check(prompt, replies)
@@ -74,8 +61,7 @@ class _Converter:
             prompt, replies, tools = self._repaired((prompt, replies, tools))
         if self.layout.scores:
             self._compare_scores(*(comparable(self.cells.get(name)) for name in self.layout.scores))
-        first_rank = 0 if first_wins or self.layout.paired else 1
-        ranks = tuple(range(first_rank, first_rank + len(replies)))
+        ranks = (1,) if is_bad else tuple(range(len(replies)))
         example = Example(prompt, tuple(replies), ranks, self.row, tools=tools)
         note_unread(self.cells, self.layout.used, example, self.row_log)
         note_unread(self.leftovers, self.layout.used - {*self.layout.columns}, example, self.row_log)
@@ -119,35 +105,24 @@ class _Converter:
         listed = self.layout.shape == "turns" and role != "system"
         return self._read(column, lambda value: as_messages(value, role, self.leftovers), listed)
 
-    def _answers(self) -> list[Turns | None]:
-        return [self._turns(name, "assistant") for name in self.layout.answers]
-
-    def _ranked(self, chosen_only: bool) -> list[Turns | None]:
-        layout = self.layout
-        answers = self._answers() if len(layout.answers) > 1 else self._read(layout.answers[0], self._listed, True)
-        if not answers:
-            return [None, None]
-        scores: list[float | None] = [-place for place in range(len(answers))]
-        if layout.grades:
-            grades = [unspelled(self.cells.get(name)) for name in layout.grades]
-            grades = grades[0] if len(grades) == 1 and isinstance(grades[0], list) else grades
-            scores = [mean_score(grade, layout.grades[0]) for grade in grades]
-            if all(score is None for score in scores):
-                raise Dropped("null label")
-            if len(scores) != len(answers):
-                raise BadValue(f"`{layout.grades[0]}` grades {len(scores)} of {len(answers)} answers. Correct the row.")
-        graded = [
-            (answer, score * layout.sign)
-            for answer, score in zip(answers, scores, strict=True)
-            if score is not None and (not layout.grades or (answer and not is_empty(answer[-1])))
-        ]
-        if 1 < len(graded) < len(answers):
+    def _best_and_worst(self, chosen_only: bool) -> list[Turns | None]:
+        columns = self.layout.answers
+        if len(columns) > 1:
+            answers = [self._turns(name, "assistant") for name in columns]
+        elif not (answers := self._read(columns[0], self._listed, structured=True) or []):
+            raise Dropped("null answer")
+        if self.scores and len(self.scores) != len(answers):
+            counts = f"{len(self.scores)} of {len(answers)}"
+            raise BadValue(f"`{self.layout.grades[0]}` grades {counts} answers. Correct the row.")
+        scores = dict(enumerate(self.scores or range(0, -len(answers), -1)))
+        if self.layout.grades:
+            usable = (at for at, answer in enumerate(answers) if answer and not is_empty(answer[-1]))
+            scores = {at: scores[at] for at in usable if scores[at] is not None}
+        if 1 < len(scores) < len(answers):
             self.row_log.flag("an answer is empty or has no score, and was left out.", self.row)
-        if len(graded) > 2:
+        if len(scores) > 2:
             self.row_log.flag("more than two answers are ranked. The best and the worst are used.", self.row)
-        if chosen_only and layout.grades and graded:
-            return [max(graded, key=lambda item: item[1])[0]]
-        return [graded[place][0] for place in best_and_worst([score for _, score in graded])]
+        return [answers[at] for at in best_and_worst(scores, chosen_only)]
 
     def _listed(self, value: Any) -> list[Turns | None]:
         answers: list[Turns | None] = []

@@ -1,7 +1,7 @@
 """Recognising which column holds what. Where that is open to doubt, the user is asked."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -10,13 +10,21 @@ from nbkit.data.formats import winners
 from nbkit.data.formats.mapping import named_columns
 from nbkit.data.formats.messages import as_messages, spells_messages
 from nbkit.data.formats.nested import short_names, unspelled, without_indexes
+from nbkit.data.formats.sample import Sample, is_flag
 from nbkit.data.formats.transcripts import is_templated, is_transcript
-from nbkit.data.readers.cells import BadValue, Cells, is_blank, parse_cell
+from nbkit.data.readers.cells import BadValue, Cells, parse_cell
 from nbkit.data.row_log import Dropped
 
 _LABELLED = "unpaired, with labels"
 _OTHER_SHAPES = ("answers", "scores", "ranks", "completion", "messages")
-_NOT_TEXT = re.compile(r"(^|[._])(u?u?ids?|idx|index|hash|model|name|type|status|len(gth)?|tokens|time|url)([._]|$)")
+_FIRST_ANSWERS = {"response_a", "response1", "response_1", "answer_a"}
+# Each set's columns, of which the first two are its answers, and its judge
+_PUBLIC_SETS = {
+    "SHP": (column_names.SHP, winners.by_winner({"winner": column_names.SHP[2], "a_wins": [1], "b_wins": [0]})),
+    "HelpSteer3": (column_names.HELPSTEER, winners.by_sign(column_names.HELPSTEER[2])),
+    "Chatbot Arena": (column_names.ARENA, winners.by_flags(*column_names.ARENA[2:])),
+    "Stack Exchange": (column_names.STACK_EXCHANGE, None),
+}
 
 
 class Unclear(Exception):
@@ -26,11 +34,11 @@ class Unclear(Exception):
 @dataclass
 class Layout:
     name: str
-    # pairs: two answer columns. turns: two that hold a list, an item a turn. ranked: any number of answers, with
-    # `grades` or else best first. scored: one answer and its grade. labelled: one, and whether it is good. single: one.
-    shape: Literal["pairs", "ranked", "turns", "scored", "labelled", "single"]
-    answers: tuple[str, ...]
-    judge: winners.Judge | None = None  # None: the first answer is the better
+    answers: tuple[str, ...]  # a column for each, or one that lists them
+    judge: winners.Judge | None = None  # None: they stand best first
+    # compared: the row's best answer meets its worst. turns: the same, but a cell is a list with an item a turn.
+    # The others have one answer a row. scored: it meets other rows'. labelled: it is good or bad. single: it is good.
+    shape: Literal["compared", "turns", "scored", "labelled", "single"] = "compared"
     prompt: str | None = None
     addition: str | None = None
     system: str | None = None
@@ -39,7 +47,6 @@ class Layout:
     spelled: set[str] = field(default_factory=set)  # the columns that hold messages as JSON or Python text
     refused: list[str] = field(default_factory=list)  # the columns that must be empty
     grades: tuple[str, ...] = ()  # the columns of scores or ranks
-    sign: int = 1  # -1 for ranks
     tools: str | None = None
     images: str | None = None
     notes: list[str] = field(default_factory=list)
@@ -58,49 +65,28 @@ class Layout:
         return _lifted(cells, self.aliases)
 
 
-def recognise(titles: Mapping[str, str], sample: Sequence[Cells], mapping: Mapping[str, Any], source: str) -> Layout:
-    """`titles` maps each column's key to its name as written. `mapping` comes from `checked_mapping`."""
+def recognise(sample: Sample, mapping: Mapping[str, Any]) -> Layout:
+    """`mapping` comes from `checked_mapping`."""
     try:
-        return _Recogniser(titles, sample, mapping, source).layout()
+        return _Recogniser(sample, mapping).layout()
     except Unclear:  # the row proper may lie under a key
         named = set(named_columns(mapping))
-        aliases = {name: path for name, path in short_names(titles, sample).items() if path not in named}
+        aliases = {name: path for name, path in short_names(sample.titles, sample.rows).items() if path not in named}
         if not aliases:
             raise
     paths = set(aliases.values())
-    titles = {key: title for key, title in titles.items() if key not in paths} | aliases
-    layout = _Recogniser(titles, [_lifted(cells, aliases) for cells in sample], mapping, source).layout()
+    titles = {key: title for key, title in sample.titles.items() if key not in paths} | aliases
+    layout = _Recogniser(Sample(sample.file, titles, [_lifted(row, aliases) for row in sample.rows]), mapping).layout()
     layout.aliases = aliases
     layout.used = {*aliases, *(aliases.get(name, name) for name in layout.used)}
     return layout
 
 
-def text_columns(names: Iterable[str], sample: Sequence[Cells]) -> list[str]:
-    """Those that could hold a prompt or an answer: not ids, numbers, verdicts or containers."""
-
-    def is_text(value: Any) -> bool:
-        if isinstance(value, str):
-            return not _is_flag(value) and not isinstance(winners.comparable(value), float)
-        first = value[0] if isinstance(value, list) else value
-        return isinstance(first, dict) and not first.keys().isdisjoint(("role", "from"))
-
-    texts = (name for name in names if _mostly(_values(sample, name), is_text))
-    return [name for name in texts if not _NOT_TEXT.search(name) or _mostly(_values(sample, name), _has_words)]
-
-
-def answer_columns(texts: Iterable[str]) -> list[str]:
-    """In the order of their names, which number them."""
-    pattern = r"(resp|answer|output|compl|gener|reply|cand|option|summary|text|conv|model)[a-z]*_?(\d|[ab]|left|right)"
-    named = re.compile(rf"({pattern}|(^|\.)([ab]|left|right|first|second)(_[a-z]+)?)(\.text|\.content)?$")
-    return sorted(filter(named.search, texts))
-
-
 class _Recogniser:
-    def __init__(
-        self, titles: Mapping[str, str], sample: Sequence[Cells], mapping: Mapping[str, Any], source: str
-    ) -> None:
-        self.titles, self.sample, self.mapping, self.source = titles, sample, mapping, source
-        self.free = titles.keys() - set(named_columns(mapping))
+    def __init__(self, sample: Sample, mapping: Mapping[str, Any]) -> None:
+        self.sample, self.mapping = sample, mapping
+        self.source, self.titles = sample.file, sample.titles
+        self.free = self.titles.keys() - set(named_columns(mapping))
 
     def layout(self) -> Layout:
         for name in named_columns({**self.mapping, "ignore": []}):
@@ -117,45 +103,30 @@ class _Recogniser:
             self.free.discard("image_path")  # RLAIF-V's name for the same file
         self._find_prompt(layout)
         layout.spelled = {
-            name for name in layout.columns if self._mostly(name, spells_messages) or not self._values(name)
+            name for name in layout.columns if self.sample.mostly(name, spells_messages) or not self.sample.values(name)
         }
         layout.refused = [name for name in (*column_names.MEDIA, column_names.SWITCHES) if name in self.free]
         taken = self.titles.keys() - self.free - set(layout.answers)
-        layout.used = {
-            *layout.columns,
-            *layout.grades,
-            layout.tools or "",
-            layout.images or "",
-            *self.mapping.get("ignore", []),
-            *taken,
-        }
-        layout.used |= set(map(without_indexes, taken))
+        layout.used = {*taken, *map(without_indexes, taken), *layout.columns, *layout.grades}
+        layout.used |= {layout.tools or "", layout.images or "", *self.mapping.get("ignore", [])}
         if layout.name == "plain":
             layout.name = self._nickname(layout)
         return layout
 
     def _judged(self) -> Layout | None:
         mapping = self.mapping
-        if "answer_a" in mapping:
-            answers = (mapping["answer_a"], mapping["answer_b"])
-            if "winner" in mapping:
-                return Layout("two answers and a winner", "pairs", answers, winners.by_winner(mapping))
+        if "winner" in mapping:
+            return _with_winner(mapping)
+        if "score_a" in mapping:
             judge = winners.by_scores(mapping["score_a"], mapping["score_b"])
-            return Layout("two scored answers", "pairs", answers, judge)
+            return Layout("two scored answers", (mapping["answer_a"], mapping["answer_b"]), judge)
         if mapping.keys() & {"chosen", "rejected", *_OTHER_SHAPES} or self.free >= {"chosen", "rejected"}:
             return None
-        if self.free.issuperset(column_names.SHP):
-            judge = winners.by_winner({"winner": "labels", "a_wins": [1], "b_wins": [0]})
-            return Layout("SHP", "pairs", column_names.SHP[:2], judge)
-        if self.free.issuperset(column_names.HELPSTEER):
-            return Layout("HelpSteer3", "pairs", column_names.HELPSTEER[:2], winners.by_sign(column_names.HELPSTEER[2]))
-        if self.free.issuperset(column_names.ARENA):
-            listed = self._mostly("response_a", lambda value: isinstance(value, list) or _spells_list(value))
-            self.free -= set(column_names.ARENA)
-            shape: Any = "turns" if listed else "pairs"
-            return Layout("Chatbot Arena", shape, column_names.ARENA[:2], winners.by_flags(*column_names.ARENA[2:]))
-        if self.free.issuperset(column_names.STACK_EXCHANGE):
-            return Layout("Stack Exchange", "pairs", column_names.STACK_EXCHANGE)
+        for name, (columns, its_judge) in _PUBLIC_SETS.items():
+            if self.free.issuperset(columns):
+                self.free -= set(columns)
+                by_turn = columns is column_names.ARENA and self.sample.mostly(columns[0], _is_listed)
+                return Layout(name, columns[:2], its_judge, "turns" if by_turn else "compared")
         return None
 
     def _named(self) -> Layout | None:
@@ -164,17 +135,17 @@ class _Recogniser:
         chosen, rejected = self._find("chosen", column_names.CHOSEN), self._find("rejected", column_names.REJECTED)
         if rejected and not chosen:  # as in ms-swift: the answer that SFT would use is the chosen one
             answered = [
-                name for name in column_names.CONVERSATION if name in self.free and self._mostly(name, _answers)
+                name for name in column_names.CONVERSATION if name in self.free and self.sample.mostly(name, _answers)
             ]
             chosen = next(iter(answered), None) or self._find("chosen", column_names.COMPLETION)
         if chosen and rejected:
-            if self._mostly(chosen, _is_flag) and self.free & {"response_a", "response1", "response_1", "answer_a"}:
+            if self.sample.mostly(chosen, is_flag) and self.free & _FIRST_ANSWERS:
                 raise Unclear(f"`{self.titles[chosen]}` in {self.source} seems to point at an answer, not be one.")
-            if all([cells.get(chosen), cells.get(rejected)].count([]) == 1 for cells in self.sample):
+            if all([cells.get(chosen), cells.get(rejected)].count([]) == 1 for cells in self.sample.rows):
                 # This is how `load_pairs` returns labelled rows, which may come back as `data`.
-                return Layout(_LABELLED, "labelled", (chosen, rejected), lambda cells: cells.get(chosen) != [])
+                return Layout(_LABELLED, (chosen, rejected), lambda cells: [cells.get(chosen) != []], "labelled")
             scores = next((pair for pair in column_names.TIED_SCORES if self.free.issuperset(pair)), None)
-            return Layout("plain", "pairs", (chosen, rejected), scores=scores)
+            return Layout("plain", (chosen, rejected), scores=scores)
         if chosen or rejected:
             missing = "rejected" if chosen else "chosen"
             raise Unclear(f"There is no column for the {missing} answer in {self.source}.")
@@ -183,17 +154,17 @@ class _Recogniser:
     def _ranked(self) -> Layout | None:
         if self.mapping.keys() & {"completion", "messages"}:
             return None
-        lists = [name for name in column_names.ANSWER_LISTS if name in self.free and self._mostly(name, _is_list)]
+        lists = [name for name in column_names.ANSWER_LISTS if name in self.free and self.sample.mostly(name, _is_list)]
         answers = tuple(self.mapping.get("answers") or lists[:1])
         if not answers:
             return None
         container = answers[0] if answers[0] in lists else answers[0].rpartition(".")[0] or answers[0]
         inside = [name for name in self.free if name.rpartition(".")[0] == container]
         beside = [name for name in self.free if "." not in name and re.search(column_names.GRADE, name)]
-        grades, sign, unsure = self._grades(inside + [name for name in beside if self._mostly(name, _is_list)])
+        grades, sign, unsure = self._grades(inside + [name for name in beside if self.sample.mostly(name, _is_list)])
         if grades:
-            return Layout("ranked answers", "ranked", answers, grades=grades, sign=sign)
-        if "answers" not in self.mapping and not (answers == ("output",) and self._mostly("output", _is_ranking)):
+            return Layout("ranked answers", answers, winners.by_grades(grades, sign), grades=grades)
+        if "answers" not in self.mapping and not (answers == ("output",) and self.sample.mostly("output", _is_ranking)):
             return None
         name = "ranked answers" if "answers" in self.mapping else "Alpaca, best first"
         unsure += sorted(other for other in self.free if re.search(column_names.VERDICT, other))
@@ -202,7 +173,7 @@ class _Recogniser:
             'them, map it in `columns=` as "scores" or "ranks", or as the "winner" of two.'
             for other in unsure[:3]
         ]
-        return Layout(name, "ranked", answers, notes=notes)
+        return Layout(name, answers, notes=notes)
 
     def _grades(self, names: list[str]) -> tuple[tuple[str, ...], int, list[str]]:
         """The columns that grade the answers, their sign, and those that only might."""
@@ -230,23 +201,24 @@ class _Recogniser:
             return None
         if label:
             self.free.discard(label)
-            return Layout(_LABELLED, "labelled", (answer,), lambda cells: winners.is_true(cells, label))
+            return Layout(_LABELLED, (answer,), lambda cells: [winners.is_true(cells, label)], "labelled")
         grades, sign, _ = self._grades([name for name in self.free if "." not in name])
         if grades:
-            return Layout("one scored answer a row", "scored", (answer,), grades=grades, sign=sign)
-        return Layout("one answer a row", "single", (answer,))
+            judge = winners.by_grades(grades[:1], sign, one_answer=True)
+            return Layout("one scored answer a row", (answer,), judge, "scored", grades=grades)
+        return Layout("one answer a row", (answer,), shape="single")
 
     def _annotated(self) -> Layout | None:
         """Two answers, and verdicts that leave no doubt: a column's name, or Label Studio's left and right."""
         free = [name for name in self.titles if name in self.free]
-        answers = answer_columns(text_columns(free, self.sample))
+        answers = self.sample.numbered_answers(free)
         if len(answers) != 2:
             return None
         verdicts = []
         for name in (name for name in free if not re.search("predict|suggest|draft|to_name|wors[et]|los|reject", name)):
             sides = {"left", "right", "none"} if name.rpartition(".")[2] == "selected" else set()
             sides |= set(map(winners.bare_name, answers))
-            cast = {winners.bare_name(vote) for cells in self.sample for vote in winners.votes(cells, name) if vote}
+            cast = {winners.bare_name(vote) for row in self.sample.rows for vote in winners.votes(row, name) if vote}
             is_verdict = "." in name or re.search("win|prefer|bet|best|cho|select|pick", name)
             if is_verdict and cast & sides - {"none"} and all(map(winners.TIES.fullmatch, cast - sides)):
                 verdicts.append(name)
@@ -254,28 +226,27 @@ class _Recogniser:
         if len(verdicts) != 1:
             return None
         self.free.discard(verdicts[0])
-        judge = winners.by_winner({"answer_a": answers[0], "answer_b": answers[1], "winner": verdicts[0]})
-        return Layout("two answers and a winner", "pairs", tuple(answers), judge)
+        return _with_winner({"answer_a": answers[0], "answer_b": answers[1], "winner": verdicts[0]})
 
     def _find_prompt(self, layout: Layout) -> None:
-        whole = self._mostly(layout.answers[0], _holds_prompt)
-        filled = [name for name in column_names.PROMPT if name in self.free and self._values(name)]
+        whole = self.sample.mostly(layout.answers[0], _holds_prompt)
+        filled = [name for name in column_names.PROMPT if name in self.free and self.sample.values(name)]
         if whole:  # other conversations are copies, answer and all
             filled = [name for name in filled if name not in column_names.CONVERSATION]
         empty = [name for name in column_names.PROMPT if name in self.free and not whole]
         layout.prompt = self.mapping.get("prompt") or next(iter(filled or empty), None)
         if layout.prompt is None and "history" in self.free:
             layout.prompt = "history"
-        if layout.prompt is None and not whole and self._values(layout.answers[0]):
+        if layout.prompt is None and not whole and self.sample.values(layout.answers[0]):
             raise Unclear(f"It is not clear which column of {self.source} holds the prompt.")
         self.free.discard(layout.prompt or "")
         layout.addition = self._find("input", ("input",) if layout.prompt == "instruction" else ())
         layout.history = self._find("history", ("history",))
-        if whole or "prompt" in self.mapping:
+        if whole or "prompt" in self.mapping or not layout.prompt or layout.prompt == "prompt":
             return
         for rival in (name for name in column_names.PROMPT if name in self.free and name != layout.addition):
-            if layout.prompt != "prompt" and self._values(rival) not in ([], self._values(layout.prompt or "")):
-                both = f"`{self.titles[layout.prompt or '']}` and `{self.titles[rival]}`"
+            if self.sample.values(rival) not in ([], self.sample.values(layout.prompt)):
+                both = f"`{self.titles[layout.prompt]}` and `{self.titles[rival]}`"
                 raise Unclear(f'Both {both} in {self.source} could be the prompt; "input" joins one to the other.')
 
     def _nickname(self, layout: Layout) -> str:
@@ -294,27 +265,13 @@ class _Recogniser:
             raise Unclear(f'Both `{first}` and `{second}` in {self.source} could be "{key}".')
         return found[0] if found else None
 
-    def _values(self, column: str) -> list[Any]:
-        return _values(self.sample, column)
 
-    def _mostly(self, column: str, test: Any) -> bool:
-        return _mostly(self._values(column), test)
-
-
-def _values(sample: Sequence[Cells], column: str) -> list[Any]:
-    return [cells[column] for cells in sample if not is_blank(cells.get(column))]
-
-
-def _mostly(values: list[Any], test: Any) -> bool:
-    return 2 * sum(map(test, values)) > len(values)
+def _with_winner(mapping: Mapping[str, Any]) -> Layout:
+    return Layout("two answers and a winner", (mapping["answer_a"], mapping["answer_b"]), winners.by_winner(mapping))
 
 
 def _lifted(cells: Cells, aliases: Mapping[str, str]) -> Cells:
     return cells | {name: cells.get(path) for name, path in aliases.items()} if aliases else cells
-
-
-def _has_words(value: Any) -> bool:
-    return str(value).count(" ") > 1
 
 
 def _is_list(value: Any) -> bool:
@@ -328,16 +285,13 @@ def _answers(conversation: Any) -> bool:
         return False
 
 
-def _spells_list(value: Any) -> bool:
-    return isinstance(value, str) and re.match(r"""\s*\[\s*(["']|null|None)""", value) is not None
+def _is_listed(value: Any) -> bool:
+    """Also a list of texts that a sheet has cut short."""
+    return isinstance(value, list) or re.match(r"""\s*\[\s*(["']|null|None)""", str(value)) is not None
 
 
 def _is_ranking(value: Any) -> bool:
-    return _spells_list(value) or (isinstance(value, list) and len(value) > 1 and not isinstance(value[0], dict))
-
-
-def _is_flag(value: Any) -> bool:
-    return str(value).strip().lower() in ("a", "b", "0", "1", "2", "true", "false")
+    return len(value) > 1 and not isinstance(value[0], dict) if isinstance(value, list) else _is_listed(value)
 
 
 def _holds_prompt(answer: Any) -> bool:

@@ -9,14 +9,15 @@ from typing import Any
 
 from nbkit.data import column_names
 from nbkit.data.example import Conversation
-from nbkit.data.formats import winners
 from nbkit.data.formats.advice import mapping_advice
-from nbkit.data.formats.convert import convert
+from nbkit.data.formats.convert import Converter
 from nbkit.data.formats.layouts import Layout, Unclear, recognise
 from nbkit.data.formats.mapping import checked_mapping, named_columns
 from nbkit.data.formats.messages import has_reasoning
 from nbkit.data.formats.nested import parents, with_paths
+from nbkit.data.formats.sample import Sample
 from nbkit.data.formats.scored_rows import ScoredRows
+from nbkit.data.images.image_files import BadImage
 from nbkit.data.images.marks import files_in
 from nbkit.data.readers.cells import MAX_COLUMNS, TOO_WIDE, BadValue, Cells, column_key
 from nbkit.data.readers.rows import Row, name_of, read_rows
@@ -59,10 +60,9 @@ class ExampleReader:
         roots = {parent for name in self._named for parent in parents(name.replace("[", "."))}
         self._expected = column_names.KNOWN | self._named
         self._opened = {*column_names.CONTAINERS, *roots}
-        self._titles: dict[str, str] = {}
+        self._sample = Sample(self.name, {}, [])
         self._keys: dict[tuple[str, ...], list[str]] = {}
         self._own_keys: set[str] = set()
-        self._sample: list[Cells] = []
 
     def __iter__(self) -> Iterator[Conversation]:
         self.row_log, self.holding = RowLog(), Counter()
@@ -73,7 +73,7 @@ class ExampleReader:
             if len(features) > most:
                 most, self.sample_row = len(features), example.row
             yield example
-        if not self._titles:
+        if not self._sample.titles:
             sliced = f" in the split {self._split}" if self._split else ""
             raise DataError(f"There are no rows in {self.name}{sliced}. Check that it is the data you meant.")
         if most < 0:
@@ -81,47 +81,50 @@ class ExampleReader:
 
     def _examples(self) -> Iterator[Conversation]:
         rows = read_rows(self._source, self._split, self.row_log, self._expected, few=self._max_samples is not None)
-        files = (self._with_layout(file) for _, file in groupby(rows, lambda row: row.file))
+        files = (self._with_layout(file, own) for (file, _), own in groupby(rows, lambda row: (row.file, row.folder)))
         best_only = self.takes == "answers"
         with closing(ScoredRows()) as scored:
             for row, cells in chain.from_iterable(files):
+                folder = row.folder or self.folder
+                converter = Converter(row.number, cells, self.layout, self.row_log, folder, self._fetch)
                 try:
-                    example = convert(
-                        row.number, cells, self.layout, best_only, self.row_log, row.folder or self.folder, self._fetch
-                    )
+                    example = converter.example(best_only)
                     if self.layout.shape == "scored":
-                        scored.add(example, self.layout.sign * winners.score(cells, self.layout.grades[0]))
+                        scored.add(example, converter.scores[0])
                     else:
                         yield example
                 except Dropped as reason:
                     self.row_log.drop(str(reason), row.number)
+                except BadImage as error:
+                    raise DataError(f"{row.place}: the image {error}") from None
                 except BadValue as error:
                     raise DataError(f"{row.place}: {error}") from None
             yield from scored.examples(best_only, self.row_log)
 
-    def _with_layout(self, rows: Iterator[Row]) -> Iterator[tuple[Row, Cells]]:
+    def _with_layout(self, file: str, rows: Iterator[Row]) -> Iterator[tuple[Row, Cells]]:
         """One file's rows, with `layout` kept right for each."""
-        self._titles, self._keys, self._own_keys = {}, {}, set()
-        first = [(row, self._keyed(row)) for row in islice(rows, _SAMPLE_ROWS)]
-        self._sample = [cells for _, cells in first]
-        self._recognise(self._sample, first[0][0].file)
-        yield from ((row, self.layout.lifted(cells)) for row, cells in first)
+        self._sample = sample = Sample(file, {}, [])
+        self._keys, self._own_keys = {}, set()
+        first = list(islice(rows, _SAMPLE_ROWS))
+        sample.rows.extend(map(self._keyed, first))
+        self._recognise(sample)
+        yield from zip(first, sample.rows, strict=True)
         for row in rows:
-            known = len(self._titles)
+            known = len(sample.titles)
             cells = self._keyed(row)
             # In JSON, a column such as `system` may first appear anywhere.
-            news = islice(reversed(self._titles), len(self._titles) - known)
+            news = islice(reversed(sample.titles), len(sample.titles) - known)
             if any(name.rpartition(".")[2] in column_names.NOTICED for name in news):
-                self._recognise([*self._sample, cells], row.file)
-            yield row, self.layout.lifted(cells)
+                self._recognise(sample._replace(rows=[*sample.rows, cells]))
+            yield row, cells
 
     def _keyed(self, row: Row) -> Cells:
-        titles = tuple(row.cells)
+        titles, known = tuple(row.cells), self._sample.titles
         keys = self._keys.get(titles)
         if keys is None:
             keys = [column_key(title) for title in titles]
             for key, title in zip(keys, titles, strict=True):
-                self._titles.setdefault(key, title)
+                known.setdefault(key, title)
                 if key in self._expected and keys.count(key) > 1:
                     raise DataError(f"There is more than one column named `{key}` in {row.file}. Rename one.")
             self._own_keys.update(keys)
@@ -130,20 +133,21 @@ class ExampleReader:
             if len(self._keys) < 1000:
                 self._keys[titles] = keys
         cells = with_paths(dict(zip(keys, row.cells.values(), strict=True)), self._opened, self._named)
-        if len(cells) > len(keys) and len(self._titles) < MAX_COLUMNS:
-            self._titles |= {path: path for path in cells if path not in self._titles}
+        if len(cells) > len(keys) and len(known) < MAX_COLUMNS:
+            known |= {path: path for path in cells if path not in known}
         return cells
 
-    def _recognise(self, sample: list[Cells], file: str) -> None:
+    def _recognise(self, sample: Sample) -> None:
+        file = sample.file
         try:
-            self.layout = layout = recognise(self._titles, sample, self._mapping, file)
+            self.layout = layout = recognise(sample, self._mapping)
         except Unclear as doubt:
             raise self._advised(str(doubt)) from None
         for note in layout.notes:
             self.row_log.note(note)
-        if layout.shape == "scored" and not self._mapping.keys() & {"scores", "ranks"} and not self._compares(sample):
+        if layout.shape == "scored" and not self._mapping.keys() & {"scores", "ranks"} and not self._compares():
             self.row_log.note(f"Every answer in {file} is used, whatever its `{layout.grades[0]}`.")
-            layout.name, layout.shape = "one answer a row", "single"
+            layout.name, layout.shape, layout.judge = "one answer a row", "single", None
         if layout.paired or self.takes == "answers" or (layout.shape == "labelled" and self.takes != "pairs"):
             return
         takers = 'method="kto" (or "sft", on the good answers)' if layout.shape == "labelled" else 'method="sft"'
@@ -152,19 +156,20 @@ class ExampleReader:
             raise self._advised(f"{problem} Or does it hold pairs?")
         self.row_log.note(problem)
 
-    def _compares(self, sample: list[Cells]) -> bool:
+    def _compares(self) -> bool:
         """Whether a score beside a lone answer is there to compare it with others."""
         if self.takes is not None:
             return self.takes != "answers"
-        prompts = {repr(self.layout.lifted(cells).get(self.layout.prompt or "", at)) for at, cells in enumerate(sample)}
-        return len(prompts) < len(sample)
+        rows = map(self.layout.lifted, self._sample.rows)
+        prompts = [repr(cells.get(self.layout.prompt or "", at)) for at, cells in enumerate(rows)]
+        return len(set(prompts)) < len(prompts)
 
     def _advised(self, problem: str) -> DataError:
-        return DataError(f"{problem} {mapping_advice(self._titles, self._sample)}")
+        return DataError(f"{problem} {mapping_advice(self._sample)}")
 
 
 def _features(example: Conversation) -> list[str]:
-    answered = list(chain(*example.answers))
-    uses_tools = example.tools or any("tool_calls" in turn for turn in (*example.prompt, *answered))
-    found = {"reasoning": any(map(has_reasoning, answered)), "tools": uses_tools, "images": files_in(example.prompt)}
+    reasons = any(map(has_reasoning, chain(*example.answers)))
+    uses_tools = example.tools or any("tool_calls" in turn for turn in example.parts)
+    found = {"reasoning": reasons, "tools": uses_tools, "images": files_in(example.prompt)}
     return [name for name, holds in found.items() if holds]

@@ -27,7 +27,7 @@ class ScoredRows:
         for first, group in groupby(self._store.execute(query), lambda found: found[0]):
             _, rows, scores, contents = zip(*group, strict=True)
             try:
-                places = [scores.index(max(scores))] if best_only else best_and_worst(scores)
+                places = best_and_worst(dict(enumerate(scores)), best_only)
                 prompts, tools, answers = zip(*(json.loads(contents[place]) for place in places), strict=True)
                 example = Example(prompts[0], answers, (0, 1)[: len(places)], first, tools=tuple(tools[0]))
                 if example.has_twins:

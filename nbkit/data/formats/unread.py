@@ -22,8 +22,7 @@ def note_unread(cells: Cells, used: Collection[str], example: Conversation, row_
     if not others:
         return
     containers = {name.rpartition(".")[0] for name in cells}
-    turns = [turn for part in (example.prompt, *example.answers) for turn in part]
-    held = [text for text in leaves(turns) if isinstance(text, str)]
+    held = [text for text in leaves(example.parts) if isinstance(text, str)]
     for name in others:
         if name in containers or any(parent in used for parent in parents(name)):
             continue

@@ -1,4 +1,4 @@
-"""Which answer is the better, by each convention. A judge says whether the first of two is, or drops the row.
+"""Which answer is the better, by each convention. A judge gives each of a row's answers a score, or drops the row.
 
 A cell may hold a list, an item for each annotator: votes are counted, and scores averaged.
 """
@@ -13,7 +13,7 @@ from nbkit.data.formats.nested import leaves, unspelled
 from nbkit.data.readers.cells import BadValue, Cells, column_key, is_blank
 from nbkit.data.row_log import Dropped
 
-Judge = Callable[[Cells], bool]
+Judge = Callable[[Cells], Sequence[Any]]  # the highest is the best, and None is no score
 
 TIES = re.compile(r"tie.*|draw|equal|same|both.*|neither")
 _MISSING = ("nan", "na", "n/a", "#n/a", "null", "none")
@@ -35,7 +35,7 @@ def _is_missing(value: Any) -> bool:
     return is_blank(value) or comparable(value) in _MISSING
 
 
-def mean_score(value: Any, column: str) -> float | None:
+def _mean_score(value: Any, column: str) -> float | None:
     given = [comparable(item) for item in leaves(unspelled(value)) if not _is_missing(item)]
     given = [{"true": 1.0, "false": 0.0}.get(item, item) for item in given]
     if isinstance(value, dict) or not all(isinstance(item, float) for item in given):
@@ -43,19 +43,21 @@ def mean_score(value: Any, column: str) -> float | None:
     return fmean(given) if given else None
 
 
-def score(cells: Cells, column: str) -> float:
-    number = mean_score(cells.get(column), column)
+def _score(cells: Cells, column: str) -> float:
+    number = _mean_score(cells.get(column), column)
     if number is None:
         raise Dropped("null label")
     return number
 
 
-def best_and_worst(scores: Sequence[float]) -> list[int]:
-    if len(scores) < 2:
+def best_and_worst(scores: Mapping[int, float], best_only: bool = False) -> list[int]:
+    """The keys of the highest score and the lowest."""
+    if len(scores) < (1 if best_only else 2):
         raise Dropped("only one answer")
-    if max(scores) == min(scores):
+    best, worst = max(scores, key=scores.__getitem__), min(scores, key=scores.__getitem__)
+    if best == worst and not best_only:
         raise Dropped("tie")
-    return [scores.index(max(scores)), scores.index(min(scores))]
+    return [best] if best_only else [best, worst]
 
 
 def is_true(cells: Cells, column: str) -> bool:
@@ -81,29 +83,44 @@ def bare_name(name: Any) -> str:
     return column_key(name).rpartition(".")[2].replace("_", "")
 
 
-def _first_is_higher(first: float, second: float) -> bool:
-    if first == second:
+def _untied(*scores: float) -> Sequence[float]:
+    if scores[0] == scores[1]:
         raise Dropped("tie")
-    return first > second
+    return scores
 
 
 def by_scores(first: str, second: str) -> Judge:
-    return lambda cells: _first_is_higher(score(cells, first), score(cells, second))
+    return lambda cells: _untied(_score(cells, first), _score(cells, second))
 
 
 def by_sign(column: str) -> Judge:
     """Negative means the first."""
-    return lambda cells: _first_is_higher(0, score(cells, column))
+    return lambda cells: _untied(0, _score(cells, column))
+
+
+def by_grades(columns: Sequence[str], sign: int, one_answer: bool = False) -> Judge:
+    """A column for each answer, or one that lists them all. `sign` is -1 for ranks."""
+
+    def judge(cells: Cells) -> list[float | None]:
+        grades = [(unspelled(cells.get(name)), name) for name in columns]
+        if len(grades) == 1 and isinstance(grades[0][0], list) and not one_answer:
+            grades = [(item, columns[0]) for item in grades[0][0]]
+        scores = [_mean_score(*grade) for grade in grades]
+        if all(score is None for score in scores):
+            raise Dropped("null label")
+        return [score and sign * score for score in scores]
+
+    return judge
 
 
 def by_flags(*columns: str) -> Judge:
     """A column each for the first, the second and a tie."""
 
-    def judge(cells: Cells) -> bool:
+    def judge(cells: Cells) -> Sequence[float]:
         flags = [is_true(cells, column) for column in columns]
         if sum(flags) != 1:
             raise BadValue(f"exactly one of {', '.join(columns)} should be 1. Correct the row.")
-        return _first_is_higher(flags[0], flags[1])
+        return _untied(flags[0], flags[1])
 
     return judge
 
@@ -135,10 +152,10 @@ def by_winner(mapping: Mapping[str, Any]) -> Judge:
             '`columns`, for example "a_wins": 1, "b_wins": 2, "tie": 0. Each may be a list.'
         )
 
-    def judge(cells: Cells) -> bool:
+    def judge(cells: Cells) -> Sequence[float]:
         cast = list(filter(None, map(meaning_of, votes(cells, column))))
         if not cast:
             raise Dropped("null label")
-        return _first_is_higher(cast.count("a_wins"), cast.count("b_wins"))
+        return _untied(cast.count("a_wins"), cast.count("b_wins"))
 
     return judge

@@ -42,7 +42,7 @@ def stash(image: Any) -> str | None:
         content = image if isinstance(image, bytes) else _as_bytes(image)
     except OSError:  # it was opened from a damaged file
         return None
-    return _store(content, hashlib.sha256(content).hexdigest()) if _SIGNATURE.match(content) else None
+    return _store(content) if _SIGNATURE.match(content) else None
 
 
 def _as_bytes(image: Any) -> bytes:
@@ -51,7 +51,8 @@ def _as_bytes(image: Any) -> bytes:
         return file.getvalue()
 
 
-def _store(content: bytes, digest: str) -> str:
+def _store(content: bytes, digest: str = "") -> str:
+    digest = digest or hashlib.sha256(content).hexdigest()
     if not (file := cache_dir("images") / digest).exists():
         (draft := file.with_suffix(f".{os.getpid()}")).write_bytes(content)
         draft.replace(file)
@@ -62,10 +63,9 @@ def find(name: str, folder: Path | None, fetch: bool) -> Path:
     """A relative path is tried beside the data file, then in the folder above, then in the working folder."""
     if encoded := _DATA_URL.fullmatch(name):
         try:
-            content = base64.b64decode(encoded[1])
+            name = _store(base64.b64decode(encoded[1]))
         except ValueError:
             raise BadImage("is not valid base64. Encode it again.") from None
-        name = _store(content, hashlib.sha256(content).hexdigest())
     elif re.match("https?://", name):
         name = _fetched(name, fetch)
     elif name.startswith("file://"):

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from nbkit.config import Config, method_of
-from nbkit.data.example import Picture, Tokens
+from nbkit.data.example import Tokens
 from nbkit.data.formats.messages import message, said, written_out
 from nbkit.data.formats.reader import ExampleReader
 from nbkit.data.images.image_figures import describe_images
@@ -20,7 +20,7 @@ from nbkit.data.length_figures import describe_lengths, describe_limits, length_
 from nbkit.data.report import DataReport, Span
 from nbkit.data.tokenize.chat import Chat
 from nbkit.data.tokenize.holdout import Held, held_out, how_many, set_apart
-from nbkit.data.tokenize.prepared import examples_in
+from nbkit.data.tokenize.prepared import examples_in, pictures_in
 from nbkit.data.tokenize.template_defaults import set_switches
 from nbkit.data.tokenize.thinking import Thinking
 from nbkit.errors import DataError
@@ -88,17 +88,10 @@ def prepare_data(
         sample=_as_the_model_sees(sample, chat),
         warnings=reader.row_log.warnings() + warnings + tokens.row_log.warnings() + length_bias(tokens.lengths),
         **describe_lengths(tokens.lengths),
-        **_image_figures(table),
+        **describe_images(table.data["row"].to_pylist(), pictures_in(table)) if "images" in reader.holding else {},
     )
     report.save(into / "report.json")
     return report
-
-
-def _image_figures(table: Any) -> dict[str, Any]:
-    if "images" not in table.column_names:
-        return {}
-    pictures = [[Picture(**fields) for fields in listed] for listed in table.data["images"].to_pylist()]
-    return describe_images(table.data["row"].to_pylist(), pictures)
 
 
 def think_if_the_data_does(reader: ExampleReader, chat: Chat) -> None:
@@ -117,12 +110,10 @@ def _as_the_model_sees(ids: Tokens, chat: Chat) -> dict[str, list[Span]]:
         return [Span(folded(stretch(whole, start, end)), at % 2 == 1) for at, (start, end) in enumerate(edges)]
 
     def folded(text: str) -> str:
-        token = chat.decode([chat.images.token_id]) if ids.images else ""
-        return (
-            re.sub(f"(?:{re.escape(token)}){{2,}}", lambda run: f"{token}×{run[0].count(token):,}", text)
-            if token
-            else text
-        )
+        if not ids.images:
+            return text
+        token = chat.decode([chat.images.token_id])
+        return re.sub(f"(?:{re.escape(token)}){{2,}}", lambda run: f"{token}×{run[0].count(token):,}", text)
 
     def stretch(whole: list[int], start: int, end: int) -> str:
         before, text = chat.decode(whole[:start]), chat.decode(whole[:end])  # alone, it can lose its leading space

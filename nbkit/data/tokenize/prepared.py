@@ -30,22 +30,24 @@ def examples_in(rows: Mapping[str, list[Any]]) -> list[Tokens]:
     return examples
 
 
+def _splits(data: Path) -> list[Any]:
+    return [split for name in ("train", "eval") if (split := load_split(data, name))]
+
+
+def pictures_in(split: Any) -> list[list[Picture]]:
+    column = split.data["images"].to_pylist() if "images" in split.column_names else [[]] * len(split)
+    return [[Picture(**fields) for fields in listed] for listed in column]
+
+
 def all_pictures(data: Path) -> list[list[Picture]]:
     """Each pair's, in the order of `all_lengths`."""
-    splits = [split for name in ("train", "eval") if (split := load_split(data, name))]
-    columns: Any = (
-        split.data["images"].to_pylist() if "images" in split.column_names else [[]] * len(split) for split in splits
-    )
-    return [[Picture(**fields) for fields in listed] for column in columns for listed in column]
+    return [pictures for split in _splits(data) for pictures in pictures_in(split)]
 
 
 def pictured_examples(data: Path) -> Iterator[Tokens]:
     """The first few that have an image."""
-    splits = [
-        split for name in ("train", "eval") if (split := load_split(data, name)) and "images" in split.column_names
-    ]
-    found = (example for split in splits for rows in split.iter(64) for example in examples_in(rows) if example.images)
-    return islice(found, 64)
+    batches = (rows for split in _splits(data) if "images" in split.column_names for rows in split.iter(64))
+    return islice((example for rows in batches for example in examples_in(rows) if example.images), 64)
 
 
 def held_out_examples(data: Path) -> list[Tokens]:
@@ -61,7 +63,7 @@ def part_lengths(split: Any) -> np.ndarray:
 
 def all_lengths(data: Path) -> np.ndarray:
     """`part_lengths` of the training and the held-out pairs together. Scored earlier turns count as chosen."""
-    splits = [split for name in ("train", "eval") if (split := load_split(data, name))]
+    splits = _splits(data)
     lengths = np.hstack([part_lengths(split) for split in splits])
     if all("earlier" in split.column_names for split in splits):
         turns = (spans for split in splits for spans in split.data["earlier"].to_pylist())
@@ -78,5 +80,4 @@ def sequence_lengths(data: Path) -> np.ndarray:
 def largest_id(data: Path) -> int:
     import pyarrow.compute as pc
 
-    splits = [split for name in ("train", "eval") if (split := load_split(data, name))]
-    return max(pc.max(pc.list_flatten(split.data[name])).as_py() or 0 for split in splits for name in _COLUMNS)
+    return max(pc.max(pc.list_flatten(split.data[name])).as_py() or 0 for split in _splits(data) for name in _COLUMNS)

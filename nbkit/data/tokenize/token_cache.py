@@ -64,11 +64,8 @@ def _cached(reader: ExampleReader, chat: Chat, tokenizer_dir: Path, limit: int |
             return _load(folder)
         _prune(folder.parent)
         with staged(folder) as draft:
-            encoder, pictured = (
-                Encoder(chat, limit, cut, reader.takes == "answers", RowLog()),
-                "images" in reader.holding,
-            )
-            _write(_hashed(reader, chat, again), encoder, pictured, draft)
+            encoder = Encoder(chat, limit, cut, reader.takes == "answers", RowLog())
+            _write(_hashed(reader, chat, again), encoder, "images" in reader.holding, draft)
             if again.digest() != key.digest():  # these tokens would be kept as the earlier data's
                 raise DataError(f"{reader.name} changed while it was being read. Start the run again.")
         return _load(folder)
@@ -118,7 +115,7 @@ def _batches(examples: Iterator[Conversation]) -> Iterator[list[Conversation]]:
     batch, size = [], 0
     for example in examples:
         batch.append(example)
-        size += sum(len(said(turn)) for turns in example.columns for turn in turns)
+        size += sum(len(said(turn)) for turn in example.parts)
         if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0

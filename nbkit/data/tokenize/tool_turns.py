@@ -52,7 +52,7 @@ class ToolStyle(NamedTuple):
 
 
 def tool_parts(example: Conversation) -> list[str]:
-    turns = [turn for part in (example.prompt, *example.answers) for turn in part]
+    turns = example.parts
     parts = {
         "tool calls": any("tool_calls" in turn for turn in turns),
         "tool results": any(turn["role"] == "tool" for turn in turns),

@@ -181,6 +181,12 @@ def test_a_suggested_mapping_gives_the_right_pair(cells):
     assert list(load_pairs([cells], columns=suggested)) == [pair()]
 
 
+def test_a_bad_score_is_named_by_its_own_column():
+    columns = {"answers": ["answer1", "answer2"], "scores": ["first", "second"]}
+    with pytest.raises(DataError, match="`second` is 'high', where a number"):
+        load_pairs([{**TWO, "first": 1, "second": "high"}], columns=columns)
+
+
 def test_a_mapping_that_makes_no_pairs_is_not_suggested():
     assert "set columns" not in refusal([{"prompt": "Q", "best_answer": "same", "worst_answer": "same"}])
 

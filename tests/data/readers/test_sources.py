@@ -117,6 +117,12 @@ def test_files_in_a_folder_may_differ_in_format_and_layout(tmp_path):
     assert prompts(load_pairs(tmp_path)) == ["Q0", "Q1"]
 
 
+def test_files_of_one_name_in_two_folders_each_have_their_own_layout(tmp_path):
+    write(tmp_path / "june/data.jsonl", [pair("Q0")])
+    write(tmp_path / "may/data.jsonl", [{"question": "Q1", "answers": ["x", "y"], "scores": [1, 2]}])
+    assert list(load_pairs(tmp_path)) == [pair("Q0"), pair("Q1", "y", "x")]
+
+
 def test_save_to_disk_folders(tmp_path):
     IN_MEMORY["DatasetDict"]().save_to_disk(tmp_path)
     assert prompts(load_pairs(tmp_path)) == prompts(load_pairs(tmp_path / "train")) == ["Q0", "Q2"]
