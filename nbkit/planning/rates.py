@@ -4,15 +4,16 @@ import contextlib
 import functools
 import json
 import platform
+import re
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any
 
+import pydantic
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -24,6 +25,7 @@ from nbkit.system.interpreters import module_command
 _CPU_SECONDS, _CARD_SECONDS = 0.015, 0.5  # for each rate; a card has to reach its power limit
 _CPU_ROUNDS = 12  # a shared host's speed swings by a third from one moment to the next
 _PATIENCE = 60  # seconds, for the process that measures a card
+_KEPT_SECONDS = 24 * 3600  # a virtual machine keeps its name when it moves to other hardware
 _UNUSABLE = (OSError, ValueError)  # a cache that cannot be read or written stops no plan
 
 
@@ -58,9 +60,30 @@ def rates_of(machine: Machine, precision: str) -> Rates | None:
 
 @functools.cache
 def _of_a_core(precision: str) -> Rates:
-    """On one thread: several wait for each other, and so show a fraction of the rate whenever the machine is in use."""
+    return _kept(f"{platform.node()}-{precision}", lambda: _measure_a_core(precision))
+
+
+@functools.cache
+def _of_this_card(name: str, precision: str) -> Rates | None:
+    with contextlib.suppress(*_UNUSABLE, IndexError, subprocess.SubprocessError):
+        return _kept(f"{name}-{precision}", lambda: _measure_the_card(precision)) if torch.version.cuda else None
+    return None
+
+
+def _kept(name: str, measured: Callable[[], Rates]) -> Rates:
+    """Measured again when the kept rates are missing, damaged or old."""
+    file = re.sub(r"[^\w-]", "", name) + ".json"
     with contextlib.suppress(*_UNUSABLE):
-        return read_record(_stored(platform.node(), precision), Rates)
+        if time.time() - (cache_dir("rates") / file).stat().st_mtime < _KEPT_SECONDS:
+            return read_record(cache_dir("rates") / file, Rates)
+    rates = measured()
+    with contextlib.suppress(*_UNUSABLE):
+        write_json(cache_dir("rates") / file, asdict(rates))
+    return rates
+
+
+def _measure_a_core(precision: str) -> Rates:
+    """On one thread: several wait for each other, and so show a fraction of the rate whenever the machine is in use."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -69,29 +92,13 @@ def _of_a_core(precision: str) -> Rates:
         torch.set_num_threads(threads)
     names = [name for name, value in vars(rounds[0]).items() if isinstance(value, float)]
     medians: dict[str, Any] = {name: statistics.median(getattr(one, name) for one in rounds) for name in names}
-    typical = replace(rounds[0], **medians)
-    with contextlib.suppress(*_UNUSABLE):
-        write_json(_stored(platform.node(), precision), asdict(typical))
-    return typical
+    return replace(rounds[0], **medians)
 
 
-@functools.cache
-def _of_this_card(name: str, precision: str) -> Rates | None:
-    """Once for each kind of card, and in a process of its own, which gives CUDA's memory back as it ends."""
-    if not torch.version.cuda:
-        return None
-    with contextlib.suppress(*_UNUSABLE, IndexError, subprocess.SubprocessError):
-        stored = _stored(name, precision)
-        if not stored.exists():
-            command = module_command(__name__, precision)
-            done = subprocess.run(command, capture_output=True, check=True, timeout=_PATIENCE)
-            write_json(stored, json.loads(done.stdout.splitlines()[-1]))
-        return read_record(stored, Rates)
-    return None
-
-
-def _stored(name: str, precision: str) -> Path:
-    return cache_dir("rates") / f"{''.join(filter(str.isalnum, name))}-{precision}.json"
+def _measure_the_card(precision: str) -> Rates:
+    """In a process of its own, which gives CUDA's memory back as it ends."""
+    done = subprocess.run(module_command(__name__, precision), capture_output=True, check=True, timeout=_PATIENCE)
+    return pydantic.TypeAdapter(Rates).validate_json(done.stdout.splitlines()[-1])
 
 
 def measure(device: torch.device, precision: str) -> Rates:

@@ -1,6 +1,8 @@
 import itertools
 import json
+import os
 import sys
+import time
 from dataclasses import asdict, replace
 
 import numpy as np
@@ -89,7 +91,7 @@ def test_a_cpu_is_measured_and_a_time_budget_is_the_limit():
     assert "measured" in found.rate_source and found.shortcuts[-1].text.startswith("Resume")
 
 
-def test_a_cpus_typical_rates_are_kept_and_measured_again_if_damaged(monkeypatch, tmp_path):
+def test_a_cpus_typical_rates_are_kept_and_measured_again_if_damaged_or_old(monkeypatch, tmp_path):
     monkeypatch.setenv("NBKIT_CACHE", str(tmp_path))
     t4 = rates.rates_of(COLAB, "fp16")
 
@@ -102,6 +104,8 @@ def test_a_cpus_typical_rates_are_kept_and_measured_again_if_damaged(monkeypatch
     (stored,) = tmp_path.rglob("*.json")
     stored.write_text("{")
     assert found(5.0).matrix == 5
+    os.utime(stored, (0, time.time() - 25 * 3600))
+    assert found(7.0).matrix == 7
 
 
 def test_a_card_is_measured_once_in_another_process(monkeypatch, tmp_path):
@@ -117,4 +121,6 @@ def test_a_card_is_measured_once_in_another_process(monkeypatch, tmp_path):
     assert answered("Other", "raise SystemExit(1)") is None
     assert "published" in answered(machines.T4, "raise SystemExit(1)").source
     assert answered("Other", f"print({json.dumps(asdict(told))!r})") == told == answered("Other", "raise SystemExit(1)")
+    next(tmp_path.rglob("Other*.json")).write_text("{")
+    assert answered("Other", f"print({json.dumps(asdict(told))!r})") == told
     rates._of_this_card.cache_clear()

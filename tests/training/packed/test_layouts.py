@@ -1,3 +1,4 @@
+from itertools import pairwise
 from unittest import mock
 
 import pytest
@@ -8,6 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from nbkit.data.example import Example
 from nbkit.training.packed.attention import packed_attention
+from nbkit.training.packed.attention_layouts import _CALL_SCORES
 from nbkit.training.packed.packing import pack
 from tests.training.packed.layouts import LAYOUTS, attending_by
 
@@ -80,6 +82,15 @@ def test_the_layout_taken_keeps_no_more_than_the_one_planned_for(lengths, heads)
     taken = kept()
     with attending_by("sequences"):
         assert 0 < taken <= kept()
+
+
+@quick
+@given(st.lists(st.tuples(*[st.integers(1, 1200)] * 3), min_size=1, max_size=4))
+def test_blocks_make_no_more_calls_than_sequences_unless_each_saves_its_cost(lengths):
+    layout = pack(pairs_of(lengths), CPU, prompts=True).inputs["packed_layout"]
+    shapes = layout.blocks.shapes
+    saved = [layout.blocks.size * count * (longer - keys) for (_, longer), (count, keys) in pairwise(shapes)]
+    assert len(shapes) <= len(layout.sequences.shapes) or min(saved) > _CALL_SCORES
 
 
 @pytest.mark.parametrize(("lengths", "calls"), [((300, 100, 100), 1), ((1000, 100, 100), 2)])
