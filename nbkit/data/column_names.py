@@ -22,8 +22,11 @@ TIED_SCORES = [
 ANSWER_LISTS = ("completions", "generations", "responses", "answers", "outputs", "candidates", "output")
 SCORES = ("overall_score", "score", "scores", "rating", "ratings", "reward", "rewards")
 RANKS = ("rank", "ranks")
-GRADE = r"score|rating|reward|rank|(^|_)order"  # what may be either, in a name that is in neither list
+GRADE = r"score|rating|reward|grade|quality|rank|(^|_)order"  # what may be either, in a name that is in neither list
 VERDICT = "win|label|prefer|better|best|choice|chosen|vote|select|pick|verdict"
+UNCONFIRMED = "predict|suggest|draft"  # a verdict that nobody has given yet
+# A verdict under such a name may well pick the worse answer.
+ADVERSE = r"wors[et]|los|reject|bad|toxic|harm|(more|less)_"
 # Where exports nest things. A sheet holds these as JSON text.
 CONTAINERS = (*ANSWER_LISTS, "data", "row", "fields", "annotations")
 

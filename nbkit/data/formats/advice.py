@@ -11,8 +11,8 @@ from nbkit.data import column_names
 from nbkit.data.formats.convert import Converter
 from nbkit.data.formats.layouts import Unclear, recognise
 from nbkit.data.formats.mapping import checked_mapping
-from nbkit.data.formats.nested import leaves
 from nbkit.data.formats.sample import Sample
+from nbkit.data.formats.winners import votes
 from nbkit.data.images.image_files import BadImage
 from nbkit.data.readers.cells import BadValue, is_blank
 from nbkit.data.row_log import Dropped, RowLog
@@ -21,6 +21,7 @@ from nbkit.formatting import harmless
 
 _BETTER = r"chosen|(?<!non_)(?<!dis)prefer|accept|best|better|good|winn|(?<!in)correct|right_|pos(itive)?(_|$)"
 _WORSE = r"reject|non_prefer|disprefer|wors[et]|bad|los(er|ing)|incorrect|wrong|neg(ative)?(_|$)"
+_OF_ANNOTATORS = re.compile(r"\.(user_?id|users|status)$")
 _MOST_TRIALS = 40
 _OPEN = "..."
 
@@ -31,7 +32,8 @@ def mapping_advice(sample: Sample) -> str:
     if guess := next((guess for guess in islice(_guesses(sample), _MOST_TRIALS) if _makes_pairs(guess, sample)), None):
         written = json.dumps({key: titles.get(name, name) for key, name in guess.items()}, ensure_ascii=False)
         gaps = f", with the values of `{titles[guess['winner']]}` in place of the dots" if "a_wins" in guess else ""
-        return harmless(f"The columns are: {found}. If it is what they mean, set columns={written}{gaps}.")
+        ranks = " Ranks give each answer's place. They do not list the answers' numbers in order." * ("ranks" in guess)
+        return harmless(f"The columns are: {found}. If it is what they mean, set columns={written}{gaps}.{ranks}")
     return harmless(
         f'The columns are: {found}. Say which is which with columns={{"prompt": "...", "chosen": "...", "rejected": '
         '"..."}. If a column tells which answer is better, name "answer_a", "answer_b" and "winner", or "answers" and '
@@ -57,18 +59,23 @@ def _guesses(sample: Sample) -> Iterator[dict[str, str]]:
             yield with_prompt(chosen=chosen, rejected=rejected)
     others = [name for name in titles if name not in texts]
     scores = matching(column_names.GRADE, others)
-    verdicts = [name for name in titles if re.search(column_names.VERDICT, name)]
+    verdicts = [name for name in titles if re.search(column_names.VERDICT, name) and not _OF_ANNOTATORS.search(name)]
+    verdicts += [name for name in titles if sample.mostly(name, lambda value: value in ("left", "right"))]
+    verdicts.sort(key=lambda name: bool(re.search(f"{column_names.ADVERSE}|{column_names.UNCONFIRMED}", name)))
     for first, second in combinations(sample.numbered_answers(texts)[:3], 2):
         for winner in [name for name in verdicts if name not in (first, second)][:6]:
             judged = with_prompt(answer_a=first, answer_b=second, winner=winner)
-            yield from (judged, judged | {"a_wins": _OPEN, "b_wins": _OPEN})
+            if not re.search(column_names.ADVERSE, winner):
+                yield judged
+            yield judged | {"a_wins": _OPEN, "b_wins": _OPEN}
         ends = [
             [name for name in scores if name[-1] == answer[-1] or answer.split(".")[0] in name]
             for answer in (first, second)
         ]
         if all(len(names) == 1 for names in ends) and not re.search("rank|order", ends[0][0]):
             yield with_prompt(answer_a=first, answer_b=second, score_a=ends[0][0], score_b=ends[1][0])
-    for answers in [name for name in others if any(isinstance(cells.get(name), list) for cells in sample.rows)][:6]:
+    lists = [name for name in others if any(isinstance(value, list) for value in sample.values(name))]
+    for answers in [name for name in lists if not sample.is_bookkeeping(name)][:6]:
         for score in scores:
             yield with_prompt(answers=answers, **{"ranks" if re.search("rank|order", score) else "scores": score})
 
@@ -76,10 +83,10 @@ def _guesses(sample: Sample) -> Iterator[dict[str, str]]:
 def _makes_pairs(guess: dict[str, str], sample: Sample) -> bool:
     columns: dict[str, Any] = dict(guess)
     if "a_wins" in guess:  # only the user knows which value is which, so any split of them will do here
-        votes = {str(vote) for vote in leaves(sample.values(guess["winner"])) if not is_blank(vote)}
-        if not 0 < len(votes) <= 7 or max(map(len, votes)) > 30:
+        cast = sorted({str(vote) for row in sample.rows for vote in votes(row, guess["winner"]) if not is_blank(vote)})
+        if not 0 < len(cast) <= 7 or max(map(len, cast)) > 30:
             return False
-        columns |= {"a_wins": sorted(votes)[:1], "b_wins": sorted(votes)[1:]}
+        columns |= {"a_wins": cast[:1], "b_wins": cast[1:]}
     answers: list[str] = []
     try:
         layout = recognise(sample, checked_mapping(columns))

@@ -168,11 +168,17 @@ class _Recogniser:
             return None
         name = "ranked answers" if "answers" in self.mapping else "Alpaca, best first"
         unsure += sorted(other for other in self.free if re.search(column_names.VERDICT, other))
+        unsure += sorted(other for other in self.free if self.sample.mostly(other, _lists_numbers))
         notes = [
             f"The answers in {self.source} are taken as best first, whatever `{self.titles[other]}` says. If it ranks "
             'them, map it in `columns=` as "scores" or "ranks", or as the "winner" of two.'
-            for other in unsure[:3]
+            for other in list(dict.fromkeys(unsure))[:3]
         ]
+        if "answers" not in self.mapping and self.sample.mostly("output", lambda value: isinstance(value, str)):
+            notes.append(
+                f"The text of `{self.titles['output']}` in {self.source} is read as a list of answers, best first. "
+                'If that list is itself the answer, set columns={"completion": "output"}.'
+            )
         return Layout(name, answers, notes=notes)
 
     def _grades(self, names: list[str]) -> tuple[tuple[str, ...], int, list[str]]:
@@ -214,19 +220,24 @@ class _Recogniser:
         answers = self.sample.numbered_answers(free)
         if len(answers) != 2:
             return None
-        verdicts = []
-        for name in (name for name in free if not re.search("predict|suggest|draft|to_name|wors[et]|los|reject", name)):
-            sides = {"left", "right", "none"} if name.rpartition(".")[2] == "selected" else set()
-            sides |= set(map(winners.bare_name, answers))
-            cast = {winners.bare_name(vote) for row in self.sample.rows for vote in winners.votes(row, name) if vote}
-            is_verdict = "." in name or re.search("win|prefer|bet|best|cho|select|pick", name)
-            if is_verdict and cast & sides - {"none"} and all(map(winners.TIES.fullmatch, cast - sides)):
-                verdicts.append(name)
+        verdicts = [name for name in free if self._names_one_of(name, answers)]
         verdicts = [name for name in verdicts if not any(other.startswith(f"{name}.") for other in verdicts)]
-        if len(verdicts) != 1:
+        if len(verdicts) > 1:  # the one for the worse answer may be asked too
+            verdicts = [name for name in verdicts if not re.search("wors[et]|los|reject", name)]
+        if len(verdicts) != 1 or re.search(column_names.ADVERSE, verdicts[0]):
             return None
         self.free.discard(verdicts[0])
         return _with_winner({"answer_a": answers[0], "answer_b": answers[1], "winner": verdicts[0]})
+
+    def _names_one_of(self, name: str, answers: list[str]) -> bool:
+        if re.search(f"{column_names.UNCONFIRMED}|to_name", name) or self.sample.values(f"{name}.value"):
+            return False
+        if "." not in name and not re.search("win|prefer|bet|best|cho|select|pick", name):
+            return False
+        sides = {"left", "right", "none"} if name.rpartition(".")[2] == "selected" else set()
+        sides |= set(map(winners.bare_name, answers))
+        cast = {winners.bare_name(vote) for row in self.sample.rows for vote in winners.votes(row, name) if vote}
+        return bool(cast & sides - {"none"}) and all(map(winners.TIES.fullmatch, cast - sides))
 
     def _find_prompt(self, layout: Layout) -> None:
         whole = self.sample.mostly(layout.answers[0], _holds_prompt)
@@ -276,6 +287,10 @@ def _lifted(cells: Cells, aliases: Mapping[str, str]) -> Cells:
 
 def _is_list(value: Any) -> bool:
     return isinstance(unspelled(value), list)
+
+
+def _lists_numbers(value: Any) -> bool:
+    return _is_list(value) and any(isinstance(winners.comparable(item), float) for item in unspelled(value))
 
 
 def _answers(conversation: Any) -> bool:

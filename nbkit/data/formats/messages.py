@@ -27,7 +27,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "observation", "function", "tool_response", "function_response", "ipython"), "tool"),
     **dict.fromkeys(("function_call", "tool_call"), "call"),
 }
-_CONTENT = ("content", "value", "text")
+_CONTENT = ("content", "value", "text", "refusal")
 _CALLS = ("tool_calls", "function_call")
 _TEXT_FIELDS = (*_CONTENT, *column_names.PROMPT)
 _OPENS_OBJECT = re.compile(r"""\s*(\[\s*)?\{\s*["']\w+["']\s*:""")

@@ -1,6 +1,7 @@
 """Nested fields as columns, named by paths such as `data.answer1`.
 
 A path through a list gives a list: `completions.score` has an item for each completion. A number picks one.
+Label Studio's results are named by their question, as in `annotations.result.overall.selected`.
 """
 
 import re
@@ -15,6 +16,7 @@ from nbkit.data.readers.cells import BadValue, Cells, column_key, parse_cell
 _INDEX = re.compile(r"\.(_?\d+)(?=[.\[]|$)|\[(_?\d+)\]")  # `column_key` spells -1 as _1
 _MOST_FIELDS = 200  # of a list's items; more are data, such as a word count, and not columns
 _WHOLE = ("tools", "functions")
+_WITHDRAWN = ("discarded", "draft")
 
 
 def with_paths(cells: Cells, opened: Collection[str], wanted: Collection[str]) -> Cells:
@@ -22,10 +24,15 @@ def with_paths(cells: Cells, opened: Collection[str], wanted: Collection[str]) -
 
     Messages, and JSON that is written as text, are looked into only in the columns that are `opened`.
     """
+    for name in [name.removesuffix(".status") for name in cells if name.endswith(".status")]:  # Argilla's flat form
+        given, states = unspelled(cells.get(name)), unspelled(cells[f"{name}.status"])
+        if isinstance(given, list) and isinstance(states, list) and len(given) == len(states):
+            cells[name] = [item for item, state in zip(given, states, strict=True) if state not in _WITHDRAWN]
+    by_question = not any(".value" in path for path in wanted)  # or they are wanted as the file has them
     waiting = [(key, unspelled(value) if key in opened else value) for key, value in cells.items()]
     for path, value in waiting:  # which grows
         if isinstance(value, dict | list) and path.rpartition(".")[2] not in _WHOLE:
-            for name, item in _fields(value, path in opened).items():
+            for name, item in _fields(value, path in opened, by_question).items():
                 cells.setdefault(f"{path}.{name}", item)
                 waiting.append((f"{path}.{name}", item))
     for path in wanted:
@@ -49,10 +56,10 @@ def unspelled(value: Any) -> Any:
     return value
 
 
-def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, dict | list):
+def leaves(value: Any, within: Any = dict | list) -> Iterator[Any]:
+    if isinstance(value, within):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from leaves(item)
+            yield from leaves(item, within)
     else:
         yield value
 
@@ -73,19 +80,19 @@ def parents(path: str) -> list[str]:
     return [path[: dot.start()] for dot in re.finditer(r"\.", path)]
 
 
-def _fields(value: Any, of_messages: bool) -> Cells:
+def _fields(value: Any, of_messages: bool, by_question: bool) -> Cells:
     if isinstance(value, dict):
+        if by_question and value.get("from_name") and "value" in value:
+            return {column_key(value["from_name"]): value["value"]}
         is_message = not value.keys().isdisjoint(("role", "from"))
         return {} if is_message and not of_messages else {column_key(name): item for name, item in value.items()}
     if not isinstance(value, list) or not isinstance(next(filter(None, value), None), dict | list):
         return {}
-    items = [_fields(item, of_messages) for item in value if not _is_withdrawn(item)]
+    items = [_fields(item, of_messages, by_question) for item in value if not _is_withdrawn(item)]
     names = dict.fromkeys(name for item in items for name in item)
     return {name: [item.get(name) for item in items] for name in islice(names, _MOST_FIELDS)}
 
 
 def _is_withdrawn(item: Any) -> bool:
     """Label Studio and Argilla export the verdicts that annotators took back, too."""
-    return isinstance(item, dict) and (
-        item.get("was_cancelled") is True or item.get("status") in ("discarded", "draft")
-    )
+    return isinstance(item, dict) and (item.get("was_cancelled") is True or item.get("status") in _WITHDRAWN)

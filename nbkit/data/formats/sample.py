@@ -4,10 +4,11 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from nbkit.data.formats.nested import leaves
 from nbkit.data.formats.winners import comparable
 from nbkit.data.readers.cells import Cells, is_blank
 
-_NOT_TEXT = re.compile(r"(^|[._])(u?u?ids?|idx|index|hash|model|name|type|status|len(gth)?|tokens|time|url)([._]|$)")
+_NOT_TEXT = re.compile(r"(^|[._])(u?u?id|idx|index|hash|model|name|type|status|len(gth)?|tokens|time|url)s?([._]|$)")
 _NUMBERED_ANSWER = re.compile(
     r"((resp|answer|output|compl|gener|reply|cand|option|summary|text|conv|model)[a-z]*_?(\d|[ab]|left|right)"
     r"|(^|\.)([ab]|left|right|first|second)(_[a-z]+)?)(\.text|\.content)?$"
@@ -28,9 +29,10 @@ class Sample(NamedTuple):
 
     def holds_text(self, column: str) -> bool:
         """Whether it could be a prompt or an answer, and not an id, a number, a verdict or a container."""
-        return self.mostly(column, _is_text) and (
-            not _NOT_TEXT.search(column) or self.mostly(column, lambda value: str(value).count(" ") > 1)
-        )
+        return self.mostly(column, _is_text) and not self.is_bookkeeping(column)
+
+    def is_bookkeeping(self, column: str) -> bool:
+        return bool(_NOT_TEXT.search(column)) and not self.mostly(column, _has_words)
 
     def numbered_answers(self, columns: Iterable[str]) -> list[str]:
         """In the order of their names, such as `response_a` and `response_b`."""
@@ -39,6 +41,10 @@ class Sample(NamedTuple):
 
 def is_flag(value: Any) -> bool:
     return str(value).strip().lower() in ("a", "b", "0", "1", "2", "true", "false")
+
+
+def _has_words(value: Any) -> bool:
+    return any(str(item).count(" ") > 1 for item in leaves(value))
 
 
 def _is_text(value: Any) -> bool:

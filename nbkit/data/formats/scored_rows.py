@@ -3,8 +3,10 @@
 import hashlib
 import json
 import sqlite3
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import groupby
+from statistics import fmean
 
 from nbkit.data.example import Conversation, Example
 from nbkit.data.formats.winners import best_and_worst
@@ -22,23 +24,22 @@ class ScoredRows:
         self._store.execute("INSERT INTO answers VALUES (?, ?, ?, ?)", (prompt, example.row, score, content))
 
     def examples(self, best_only: bool, row_log: RowLog) -> Iterator[Conversation]:
-        """Each prompt's best answer against its worst, numbered as its first row."""
+        """Each prompt's best answer against its worst, numbered as its first row. An answer's ratings are averaged."""
         query = "SELECT min(row) OVER (PARTITION BY prompt), row, score, example FROM answers ORDER BY 1, 2"
         for first, group in groupby(self._store.execute(query), lambda found: found[0]):
-            _, rows, scores, contents = zip(*group, strict=True)
+            rated, ratings = list(group), defaultdict(list)
+            for _, _, score, content in rated:
+                ratings[content].append(score)
             try:
-                places = best_and_worst(dict(enumerate(scores)), best_only)
-                prompts, tools, answers = zip(*(json.loads(contents[place]) for place in places), strict=True)
-                example = Example(prompts[0], answers, (0, 1)[: len(places)], first, tools=tuple(tools[0]))
-                if example.has_twins:
-                    raise Dropped("identical answers")
+                used = best_and_worst({content: fmean(scores) for content, scores in ratings.items()}, best_only)
+                why = "not the best answer" if best_only else "neither the best nor the worst answer"
             except Dropped as reason:
-                for row in rows:
-                    row_log.drop(str(reason), row)
-                continue
-            for row in (row for place, row in enumerate(rows) if place not in places):
-                row_log.drop("not the best answer" if best_only else "neither the best nor the worst answer", row)
-            yield example
+                used, why = [], str(reason)
+            for row in (row for _, row, _, content in rated if content not in used):
+                row_log.drop(why, row)
+            if used:
+                prompts, tools, answers = zip(*map(json.loads, used), strict=True)
+                yield Example(prompts[0], answers, (0, 1)[: len(used)], first, tools=tuple(tools[0]))
 
     def close(self) -> None:
         self._store.close()

@@ -4,7 +4,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from nbkit.data.example import Tool
+from nbkit.data.formats.nested import unspelled
 from nbkit.data.readers.cells import BadValue, is_blank, parse_cell, with_numbers
+from nbkit.data.row_log import Dropped
 
 
 def as_tools(value: Any) -> tuple[Tool, ...]:
@@ -14,9 +16,10 @@ def as_tools(value: Any) -> tuple[Tool, ...]:
 def as_calls(value: Any) -> list[dict[str, Any]]:
     calls = []
     for call, function in _functions(value):
-        arguments = _parsed(function.get("arguments", function.get("parameters"))) or {}
-        if not isinstance(arguments, dict):
-            raise BadValue(f"calls `{function['name']:.60}` with {arguments!r:.60}. Write its arguments as an object.")
+        given = function.get("arguments", function.get("parameters"))
+        arguments = {} if is_blank(given) or given == "null" else with_numbers(unspelled(given))
+        if not isinstance(arguments, dict):  # models do write such calls, and no template can
+            raise Dropped("call with unreadable arguments")
         named = {"id": str(call["id"])} if call.get("id") else {}
         calls.append({**named, "type": "function", "function": {"name": function["name"], "arguments": arguments}})
     return calls

@@ -14,7 +14,12 @@ _BOOKKEEPING = re.compile(
     r"(^|[._])(u?u?ids?|idx|index|key|hash|sha\d*|url|at|by|date|time|timestamp|version|split|source|origin|dataset"
     r"|status|type|models?(_name)?(_?\w)?|lang(uage)?|from_name|to_name|users|annotator|judge|file_upload)$"
 )
-_NO_TEXT = re.compile(r"[\W\d_]*|true|false|null|none|nan|n/a|[-+]?[\d.]+e[-+]?\d+", re.IGNORECASE)
+_NO_TEXT = re.compile(
+    r"[-?.]*|true|false|null|none|nan|n/a"
+    r"|[-+]?(\d+|\d{1,3}(,\d{3})+)?([.,]\d*)?(e[-+]?\d+|%)?"  # one number
+    r"|(\d+[-/.]\d+[-/.]\d+)? ?(\d+:\d[\d:.+-]*)?",  # a date or a time
+    re.IGNORECASE,
+)
 
 
 def note_unread(cells: Cells, used: Collection[str], example: Conversation, row_log: RowLog) -> None:
@@ -24,9 +29,10 @@ def note_unread(cells: Cells, used: Collection[str], example: Conversation, row_
     containers = {name.rpartition(".")[0] for name in cells}
     held = [text for text in leaves(example.parts) if isinstance(text, str)]
     for name in others:
-        if name in containers or any(parent in used for parent in parents(name)):
+        if any(parent in used for parent in parents(name)):
             continue
-        if any(_is_text(name, value) and not _is_copy(value, held) for value in leaves(unspelled(cells[name]))):
+        values = leaves(unspelled(cells[name]), list if name in containers else dict | list)  # fields are columns too
+        if any(_is_text(name, value) and not _is_copy(value, held) for value in values):
             row_log.unread[name] = example.row
 
 

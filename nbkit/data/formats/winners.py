@@ -50,7 +50,7 @@ def _score(cells: Cells, column: str) -> float:
     return number
 
 
-def best_and_worst(scores: Mapping[int, float], best_only: bool = False) -> list[int]:
+def best_and_worst(scores: Mapping[Any, float], best_only: bool = False) -> list[Any]:
     """The keys of the highest score and the lowest."""
     if len(scores) < (1 if best_only else 2):
         raise Dropped("only one answer")
@@ -69,13 +69,23 @@ def is_true(cells: Cells, column: str) -> bool:
 
 
 def votes(cells: Cells, column: str) -> list[Any]:
-    cast = list(leaves(unspelled(cells.get(column))))
-    parent, _, name = column.rpartition(".")
-    if name == "value" and f"{parent}.rank" in cells:  # Argilla's rankings: the vote is for what has rank 1
-        return [
-            vote for vote, rank in zip(cast, leaves(cells[f"{parent}.rank"]), strict=False) if comparable(rank) == 1
-        ]
-    return cast
+    """A ranking is a vote for what it puts first."""
+    while f"{column}.value" in cells:  # beside the annotator's id
+        column += ".value"
+    given = unspelled(cells.get(column))
+    ranks = cells.get(f"{column.removesuffix('.value')}.rank") if column.endswith(".value") else None
+    if ranks is not None:
+        return [vote for vote, rank in zip(leaves(given), leaves(ranks), strict=False) if comparable(rank) == 1]
+    if isinstance(given, list) and re.search(r"(^|[._])(rank|order)", column):
+        return [next((vote for vote in leaves(ballot) if vote is not None), None) for ballot in given]
+    return list(leaves(given))
+
+
+def _questions(names: Any, given: Any) -> set[str]:
+    """Those of Label Studio's that have an answer among `given`."""
+    if isinstance(names, list) and isinstance(given, list):
+        return set().union(*map(_questions, names, given))
+    return {names} if isinstance(names, str) and given is not None else set()
 
 
 def bare_name(name: Any) -> str:
@@ -153,6 +163,12 @@ def by_winner(mapping: Mapping[str, Any]) -> Judge:
         )
 
     def judge(cells: Cells) -> Sequence[float]:
+        results, _, kind = column.rpartition(".value")
+        if len(asked := sorted(_questions(cells.get(f"{results}.from_name"), cells.get(column)))) > 1:
+            raise BadValue(
+                f"`{column}` mixes the questions {', '.join(asked)}. Name the one that decides, as in "
+                f'"winner": "{results}.{asked[0]}{kind}".'
+            )
         cast = list(filter(None, map(meaning_of, votes(cells, column))))
         if not cast:
             raise Dropped("null label")

@@ -126,17 +126,24 @@ JSON = json.JSONDecoder(
 )
 
 
+# NumPy prints arrays without commas, and Python would join their texts into one.
+_ITEM = re.compile(
+    r"""('[^'\\]*(?:\\.[^'\\]*)*'?|"[^"\\]*(?:\\.[^"\\]*)*"?|[\w.]+|[}\])])"""  # a text, a word, or a list's end
+    r"""(\s+(?=[-{\['"\w]))?""",  # and the gap before the next
+    re.DOTALL,
+)
+
+
 def parse_cell(text: str) -> Any:
     """The list or object that a cell spells in JSON or Python. Nothing in it is run."""
     try:
         try:
             value = JSON.decode(text)
         except ValueError:
-            # NumPy prints arrays without commas. A line break inside a string is escaped, so this cannot hit one.
-            spelled = re.sub(r"(?<=[}\])'\"])\r?\n +(?=[{\['\"]|array\()", ", ", text.strip())
+            spelled = _ITEM.sub(lambda found: found[1] + ", " * bool(found[2]), text.strip())
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # about escapes such as \/
-                value = plain(ast.literal_eval(_WithoutArrays().visit(ast.parse(spelled, mode="eval"))))
+                value = plain(ast.literal_eval(_WithoutNumPy().visit(ast.parse(spelled, mode="eval"))))
     except (RecursionError, MemoryError):
         raise BadValue(TOO_DEEP) from None
     except (ValueError, SyntaxError, TypeError):
@@ -148,8 +155,11 @@ def parse_cell(text: str) -> Any:
     return value
 
 
-class _WithoutArrays(ast.NodeTransformer):
-    """Turns array([...], dtype=object), which pandas writes for a nested list, into the list."""
+class _WithoutNumPy(ast.NodeTransformer):
+    """Turns array([...], dtype=object), which pandas writes for a nested list, into the list, and nan into None."""
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return ast.Constant(None) if node.id == "nan" else node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         is_array = isinstance(node.func, ast.Name) and node.func.id == "array" and node.args

@@ -18,6 +18,12 @@ def picked(*sides, **more):
     return {"result": [{"from_name": "p", "type": "pairwise", "value": {"selected": side}} for side in sides], **more}
 
 
+def asked(**answers):
+    return {"result": [{"from_name": name, "to_name": "q", "value": value} for name, value in answers.items()]}
+
+
+SEVERAL = [asked(longer={"selected": "left"}, overall={"selected": "right"}, ruder={"selected": "left"})]
+
 EXPORTS = {
     "label studio": ({"id": 1, "data": TWO, "annotations": [picked("right")], "predictions": []}, None),
     "label studio, cancelled": (
@@ -27,8 +33,40 @@ EXPORTS = {
     "label studio, votes": ({"data": TWO, "annotations": [picked("left"), picked("right"), picked("right")]}, None),
     "label studio, choices": ({"data": TWO, "annotations": [{"result": [{"value": {"choices": ["Answer 2"]}}]}]}, None),
     "label studio, short": ({**TWO, "pick": {"selected": "right"}}, None),
+    "label studio, the best and the worst": (
+        {"data": TWO, "annotations": [asked(best={"choices": ["answer2"]}, worst={"choices": ["answer1"]})]},
+        {"ignore": "annotations.result.worst"},
+    ),
+    "label studio, by the file's own path": (
+        {"data": TWO, "annotations": [picked("right")]},
+        {"answer_a": "data.answer1", "answer_b": "data.answer2", "winner": "annotations.0.result.0.value.selected"},
+    ),
+    "label studio, ratings": (
+        {"data": TWO, "annotations": [asked(two={"rating": 4}, one={"rating": 1}), asked(one={"rating": 5})]},
+        {
+            "answers": ["data.answer1", "data.answer2"],
+            "scores": ["annotations.result.one.rating", "annotations.result.two.rating"],
+        },
+    ),
     "argilla": ({"fields": TWO, "responses": {"best": [{"value": "answer2", "user_id": "u1"}]}}, None),
+    "argilla, with a suggestion": (
+        {
+            "fields": TWO,
+            "suggestions": {"best": {"value": "answer1"}},
+            "responses": {"best": [{"value": "answer2", "user_id": "u1"}]},
+        },
+        {"ignore": "suggestions"},
+    ),
     "argilla, flat": ({**TWO, "best.responses": ["answer2"], "best.responses.status": ["submitted"]}, None),
+    "argilla, flat and withdrawn": (
+        {
+            **TWO,
+            "best.responses": ["answer1", "answer2", "answer1"],
+            "best.responses.status": ["draft", "submitted", "discarded"],
+        },
+        None,
+    ),
+    "argilla, flat ranking": ({**TWO, "ranking.responses": [["answer2", "answer1"]]}, None),
     "argilla, ranking": (
         {**TWO, "order": [{"value": [{"rank": 2, "value": "answer1"}, {"rank": 1, "value": "answer2"}]}]},
         None,
@@ -60,6 +98,11 @@ EXPORTS = {
         {"inputs": {"prompt": "Q"}, "outputs": {"chosen": {"text": "good"}, "rejected": {"text": "bad"}}},
         None,
     ),
+    "numpy's printing": (
+        {"prompt": "Q", "generations": "['bad'\n \"good\"]", "ratings": "[-2.   5.5]"},
+        None,
+    ),
+    "a refusal": (row(rejected=[{**assistant(None), "refusal": "bad"}]), None),
     "old swift": ({"query": "Q", "response": "good", "rejected_response": "bad"}, None),
 }
 
@@ -70,6 +113,22 @@ def test_an_export_gives_its_pair_and_no_warning(tmp_path, export):
     for source in ([cells], write(tmp_path / "p.json", [cells]), write(tmp_path / "p.parquet", [cells])):
         pairs = load_pairs(source, columns=columns)
         assert (list(pairs), pairs.warnings) == ([pair()], [])
+
+
+def test_the_answers_to_different_questions_are_not_counted_together():
+    rows, sides = [{"data": TWO, "annotations": SEVERAL}], {"answer_a": "data.answer1", "answer_b": "data.answer2"}
+    assert "`annotations.result.overall.selected`" in refusal(rows)
+    with pytest.raises(DataError, match=r"mixes the questions longer, overall, ruder.*result\.longer\.selected"):
+        load_pairs(rows, columns=sides | {"winner": "annotations.result.value.selected"})
+    pairs = load_pairs(rows, columns=sides | {"winner": "annotations.result.overall.selected"})
+    assert list(pairs) == [pair()]
+    assert "`annotations.result.ruder.selected`" in pairs.warnings[0]
+
+
+@pytest.mark.parametrize("question", ["worse", "More toxic", "less_helpful"])
+def test_a_question_that_may_pick_the_worse_answer_is_asked_about(question):
+    rows = [{"data": TWO, "annotations": [asked(**{question: {"selected": "left"}})]}]
+    assert '"a_wins": "..."' in refusal(rows)
 
 
 def test_the_best_meets_the_worst_of_those_that_were_graded():
@@ -84,9 +143,22 @@ def test_the_best_meets_the_worst_of_those_that_were_graded():
     assert "(row 1), an answer is empty or has no score" in pairs.warnings[0]
 
 
-@pytest.mark.parametrize(("name", "value"), [("ranking", [1, 0]), ("preference", 1)])
+@pytest.mark.parametrize(("name", "value"), [("ranking", [1, 0]), ("preference", 1), ("stars", [1, 5])])
 def test_a_column_that_may_overrule_the_order_is_named(name, value):
     assert f"whatever `{name}` says" in load_pairs([{"prompt": "Q", "output": ["a", "b"], name: value}]).warnings[0]
+
+
+def test_a_text_that_is_taken_for_a_list_of_answers_is_named():
+    rows = [{"instruction": "Q", "output": '["good", "bad"]'}]
+    advised = json.loads(re.search(r"set columns=(\{.*\})", load_pairs(rows).warnings[0])[1])
+    (example,) = ExampleReader(rows, None, advised, None, "answers")
+    assert example.answers == ([assistant('["good", "bad"]')],)
+
+
+def test_the_ratings_of_one_answer_are_averaged():
+    rated = [("bad", 5), ("good", 4), ("bad", 1), ("so-so", 3), ("good", 4), ("bad", 1)]
+    pairs = load_pairs([{"prompt": "Q", "response": answer, "score": score} for answer, score in rated])
+    assert (list(pairs), pairs.dropped_rows) == ([pair()], {"neither the best nor the worst answer": [4]})
 
 
 def test_scored_rows_are_paired_by_prompt_wherever_they_lie():
@@ -137,6 +209,13 @@ def test_tools_in_every_spelling_keep_their_types(tmp_path, spelling, kind):
     assert (list(pairs), list(load_pairs(pairs)), pairs.warnings) == ([expected], [expected], [])
 
 
+@pytest.mark.parametrize("arguments", ['{"zone": Oslo', "Oslo", [1]])
+def test_a_call_that_no_template_can_write_is_dropped_and_counted(arguments):
+    broken = {"role": "assistant", "tool_calls": [{"function": {**FUNCTION, "arguments": arguments}}]}
+    pairs = load_pairs([row(chosen=[CALL], rejected=[broken]), row()])
+    assert (list(pairs), pairs.dropped_rows) == ([pair()], {"call with unreadable arguments": [1]})
+
+
 def test_the_nulls_that_arrow_pads_arguments_with_are_left_out():
     calls = [calling("read_clock", zone="Oslo"), calling("ring", times=2)]
     pairs = load_pairs(datasets.Dataset.from_list([row(chosen=[call]) for call in calls]))
@@ -160,6 +239,17 @@ def test_unread_text_is_named_but_not_ids_numbers_or_copies():
     assert load_pairs(rows, columns={"ignore": ["source", "meta", "name"]}).warnings == []
 
 
+@pytest.mark.parametrize("value", ["12, 15, 19", "2 + 2 = ?", "3,5,7", "👍"])
+def test_unread_text_without_letters_is_named(value):
+    figures = {"a": "1,200.50", "b": "-3e-4", "c": "45%", "d": "2024-01-02 10:00:05", "e": "-", "f": "0,5"}
+    assert re.findall(r"`(\S+)` \(row", load_pairs([row(given=value, **figures)]).warnings[0]) == ["given"]
+
+
+def test_an_unread_verdict_beside_its_status_is_named():
+    cells = row(**{"check.responses": ["swap them"], "check.responses.status": ["submitted"]})
+    assert "`check.responses`" in load_pairs([cells]).warnings[0]
+
+
 @pytest.mark.parametrize(
     "cells",
     [
@@ -171,6 +261,14 @@ def test_unread_text_is_named_but_not_ids_numbers_or_copies():
             "won_by_vote": "b",
         },
         {"prompt": "Q", "reply_a": {"text": "bad", "score": 1}, "reply_b": {"text": "good", "score": 2}},
+        {"ask": "Q", "models": ["m", "n"], "tries": [{"out": "bad", "reward": 0}, {"out": "good", "reward": 1}]},
+        {
+            **TWO,
+            "best_suggestion": "answer1",
+            "best": [{"user_id": "u", "value": "answer2"}],
+            "longest": [{"user_id": "u", "value": "answer1"}],
+        },
+        {**TWO, "pw": "right", "annotator": 1},
         {"ask": "Q", "incorrect": "bad", "correct": "good"},
         {"prompt": "Q", "score_2": 5, "score_1": 1, "output_2": "good", "output_1": "bad"},
         {"prompt": "Q", "drafts": ["bad", "good"], "draft_rewards": [0.1, 0.7]},
