@@ -168,10 +168,22 @@ class Ordeal:
 
     def _running_job(self):
         if not (self.kernel and self.kernel.is_alive()):
-            self.kernel = in_a_kernel(self._train)
+            if self.folder.exists() and self._job().poll() == "running":
+                # A kernel that arrived after the next fault would resume the run before that could be checked.
+                attached = multiprocessing.get_context("fork").Event()
+                self.kernel = in_a_kernel(self._attach, attached)
+                wait_for(lambda: attached.is_set() or not self.kernel.is_alive(), interval=0.005)
+            else:
+                self.kernel = in_a_kernel(self._train)
         wait_for(lambda: not self.kernel.is_alive() or (self.folder.exists() and self._job().poll() == "running"))
         return self._job()
 
     def _train(self):
         with contextlib.suppress(nbkit.NbkitError):  # the checks read it from the folder
             nbkit.train(self.config)
+
+    def _attach(self, attached):
+        with contextlib.suppress(nbkit.NbkitError):
+            run = nbkit.train(self.config, wait=False)
+            attached.set()
+            run.wait()
