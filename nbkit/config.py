@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import functools
 import json
 import os
 import re
@@ -320,9 +321,10 @@ def check_managed_arguments(config: Config) -> None:
             raise field_error("trainer_args", f"has {argument}, which no trainer takes. {advice}")
 
 
-def settings_with(*traits: Trait) -> list[str]:
+@functools.cache  # validation asks once for each field
+def settings_with(*traits: Trait) -> tuple[str, ...]:
     """The settings that have any of these traits."""
-    return [name for name, facts in _FACTS.items() if set(traits) & set(facts["traits"])]
+    return tuple(name for name, facts in _FACTS.items() if set(traits) & set(facts["traits"]))
 
 
 def section_of(name: str) -> str:
