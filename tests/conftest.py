@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 
@@ -46,6 +47,10 @@ def pytest_collection_modifyitems(items):
     sharing = {item.path for item in items if "trained" in item.fixturenames}
     for item in items:
         item.add_marker(pytest.mark.xdist_group("trained" if item.path in sharing else item.nodeid.partition("::")[0]))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection before a model is loaded would walk through all the libraries, for half a second
 
 
 @pytest.fixture(scope="session")

@@ -65,6 +65,7 @@ def on_card(folder, then=None, during=None, forced=()):
     seen = {"devices": set()}
     with (
         simulated_cuda(),
+        mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True),
         mock.patch("transformers.modeling_utils.kernelize") as kernelize,
         faults.in_training_passes(lambda _, output: seen["devices"].add(str(output.device))),
         during(folder) if during else contextlib.nullcontext(),
@@ -96,8 +97,7 @@ def as_a_lone_process(_):
 @pytest.fixture(scope="module")
 def shared(tiny_model):
     fields = {"model": tiny_model, "data": tiny.pairs(8), "method": "dpo", "engine": "packed", "precision": "fp16"}
-    with mock.patch.dict(os.environ, HF_HUB_OFFLINE="1"):
-        yield fields | {"batch_size": 2, "max_steps": 2, "learning_rate": 1e-3, "eval_fraction": 1 / 8}
+    return fields | {"batch_size": 2, "max_steps": 2, "learning_rate": 1e-3, "eval_fraction": 1 / 8}
 
 
 @pytest.fixture(scope="module")

@@ -9,12 +9,13 @@ from nbkit.inference import evaluation, generation
 from nbkit.jobs import tasks
 from nbkit.store.folder import RunFolder
 from tests import tiny
-from tests.supervised import train
 
 
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory, tiny_model, pairs_file):
     """Outcomes by name, all from one launch on two ranks."""
+    from tests.supervised import train  # with torch, which the process that only hands tests out would wait for
+
     home = tmp_path_factory.mktemp("experiments")
     pairs = tiny.pairs()
 
