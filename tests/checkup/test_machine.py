@@ -32,6 +32,7 @@ def test_the_doctor_launches(no_hub, capsys):
     assert "Not reachable" in report and "a token is set" in report
 
 
+@pytest.mark.full
 def test_a_failure_is_shown_without_its_secrets_or_the_home_folder(no_hub, monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("NBKIT_CACHE", str(tmp_path / "cache"))

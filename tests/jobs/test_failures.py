@@ -123,6 +123,7 @@ def test_a_first_all_reduce_that_hangs_is_retried_without_peer_to_peer(inject, m
     assert "The first all-reduce hung" in capsys.readouterr().out
 
 
+@pytest.mark.full
 @pytest.mark.cold
 def test_a_rank_whose_fork_spoiled_cuda_goes_on_in_a_fresh_interpreter(inject, tmp_path, monkeypatch):
     # The driver is absent, so its refusal is played: the forked rank believes in a GPU that will not start.

@@ -15,7 +15,7 @@ from tests.kills import Ordeal, config_for
     [
         ("packed", [("killed kernel", "starting"), ("killed supervisor", "saving"), ("damaged file", "training")]),
         pytest.param("trl", [("killed rank", "saving")], marks=pytest.mark.full),
-        ("fsdp", [("killed rank", "training"), ("second caller", "starting")]),
+        pytest.param("fsdp", [("killed rank", "training"), ("second caller", "starting")], marks=pytest.mark.full),
     ],
     ids=["packed", "trl", "fsdp"],
 )

@@ -129,7 +129,7 @@ def test_with_nobody_there_progress_is_plain_and_the_summary_is_kept(kernel, pla
 
 @pytest.mark.parametrize(
     ("named", "repeats"),
-    [(True, 5), (False, 5), pytest.param(True, 45, marks=pytest.mark.full)],
+    [(True, 5), pytest.param(False, 5, marks=pytest.mark.full), pytest.param(True, 45, marks=pytest.mark.full)],
     ids=["cells have ids", "cells have none", "many times"],
 )
 def test_running_a_cell_again_and_again_leaves_nothing_behind(kernel, named, repeats):
