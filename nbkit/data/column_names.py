@@ -26,7 +26,7 @@ GRADE = r"score|rating|reward|grade|quality|rank|(^|_)order"  # what may be eith
 VERDICT = "win|label|prefer|better|best|choice|chosen|vote|select|pick|verdict"
 UNCONFIRMED = "predict|suggest|draft"  # a verdict that nobody has given yet
 # A verdict under such a name may well pick the worse answer.
-ADVERSE = r"wors[et]|los|reject|bad|toxic|harm|(more|less)_"
+ADVERSE = r"(?<![a-z])(wors[et]|los[ei]|reject|bad|less(?![a-z])|least|weak|poor|toxic|harmful|un(safe|helpful)|wrong)"
 # Where exports nest things. A sheet holds these as JSON text.
 CONTAINERS = (*ANSWER_LISTS, "data", "row", "fields", "annotations")
 
@@ -46,6 +46,8 @@ NOTICED = KNOWN | {
     *MEDIA,
     SWITCHES,
     "tools",
+    "selected",
+    "choices",
     *SCORES,
     *RANKS,
     *(name for pair in TIED_SCORES for name in pair),

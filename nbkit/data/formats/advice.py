@@ -59,7 +59,8 @@ def _guesses(sample: Sample) -> Iterator[dict[str, str]]:
             yield with_prompt(chosen=chosen, rejected=rejected)
     others = [name for name in titles if name not in texts]
     scores = matching(column_names.GRADE, others)
-    verdicts = [name for name in titles if re.search(column_names.VERDICT, name) and not _OF_ANNOTATORS.search(name)]
+    telling = f"{column_names.VERDICT}|{column_names.ADVERSE}"
+    verdicts = [name for name in titles if re.search(telling, name) and not _OF_ANNOTATORS.search(name)]
     verdicts += [name for name in titles if sample.mostly(name, lambda value: value in ("left", "right"))]
     verdicts.sort(key=lambda name: bool(re.search(f"{column_names.ADVERSE}|{column_names.UNCONFIRMED}", name)))
     for first, second in combinations(sample.numbered_answers(texts)[:3], 2):

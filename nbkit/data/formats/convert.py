@@ -2,14 +2,23 @@
 
 import re
 from collections.abc import Callable, Sequence
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
 from nbkit.data import column_names
 from nbkit.data.example import Conversation, Example, Tool
 from nbkit.data.formats.layouts import Layout
-from nbkit.data.formats.messages import Turns, as_history, as_messages, as_text, is_empty, message, spells_messages
+from nbkit.data.formats.messages import (
+    Message,
+    Turns,
+    as_history,
+    as_messages,
+    as_text,
+    is_empty,
+    message,
+    spells_messages,
+)
 from nbkit.data.formats.tool_use import as_tools, drop_null_arguments
 from nbkit.data.formats.transcripts import from_whole_texts
 from nbkit.data.formats.unread import note_unread
@@ -49,8 +58,13 @@ class Converter:
             answers = [self._turns(layout.answers[-1 if is_bad else 0], "assistant")]
         if not all(answers):
             raise Dropped("null answer" if None in answers else "empty answer")
-        prompt, replies = self._separate(self._prompt(), [answer for answer in answers if answer])
-        prompt = self._with_context(self._before_answer(prompt, replies))
+        given, wholes = self._prompt(), [answer for answer in answers if answer]
+        unscored = _take_weights(given or [], *wholes)
+        prompt, replies = self._separate(given, wholes)
+        prompt = self._before_answer(prompt, replies)
+        if unscored:
+            prompt = [pair[1] | {"weight": 0} if pair in unscored else pair[1] for pair in pairwise([{}, *prompt])]
+        prompt = self._with_context(prompt)
         if (listed := self._images()) or files_in(prompt):
             prompt = placed(prompt, listed, self.folder, self.fetch)
         if files_in(chain(*replies)):
@@ -131,7 +145,9 @@ class Converter:
                 item = {"content" if key == text else key: field for key, field in item.items()}
             try:
                 answers.append(as_messages(item, "assistant", self.leftovers))
-            except Dropped:  # a null
+            except Dropped as reason:
+                if str(reason) != "null":
+                    raise
                 answers.append(None)
         return answers
 
@@ -239,6 +255,11 @@ def _has_surrogate(text: str) -> bool:
     except UnicodeEncodeError:
         return True
     return False
+
+
+def _take_weights(*conversations: Turns) -> list[tuple[Message, Message]]:
+    """Each unscored turn, behind the one before it. With their weights, two copies of a turn could differ."""
+    return [pair for turns in conversations for pair in pairwise([{}, *turns]) if pair[1].pop("weight", 1) == 0]
 
 
 def _where_they_part(conversations: list[Turns]) -> tuple[Turns, list[Turns]]:

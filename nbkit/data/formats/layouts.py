@@ -222,12 +222,11 @@ class _Recogniser:
             return None
         verdicts = [name for name in free if self._names_one_of(name, answers)]
         verdicts = [name for name in verdicts if not any(other.startswith(f"{name}.") for other in verdicts)]
-        if len(verdicts) > 1:  # the one for the worse answer may be asked too
-            verdicts = [name for name in verdicts if not re.search("wors[et]|los|reject", name)]
-        if len(verdicts) != 1 or re.search(column_names.ADVERSE, verdicts[0]):
+        favourable = [name for name in verdicts if not re.search(column_names.ADVERSE, name)]
+        if len(favourable) != 1 or (len(verdicts) > 1 and not re.search("best|better|win|prefer", favourable[0])):
             return None
-        self.free.discard(verdicts[0])
-        return _with_winner({"answer_a": answers[0], "answer_b": answers[1], "winner": verdicts[0]})
+        self.free.discard(favourable[0])
+        return _with_winner({"answer_a": answers[0], "answer_b": answers[1], "winner": favourable[0]})
 
     def _names_one_of(self, name: str, answers: list[str]) -> bool:
         if re.search(f"{column_names.UNCONFIRMED}|to_name", name) or self.sample.values(f"{name}.value"):

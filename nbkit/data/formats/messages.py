@@ -27,7 +27,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "observation", "function", "tool_response", "function_response", "ipython"), "tool"),
     **dict.fromkeys(("function_call", "tool_call"), "call"),
 }
-_CONTENT = ("content", "value", "text", "refusal")
+_CONTENT = ("content", "value", "text")
 _CALLS = ("tool_calls", "function_call")
 _TEXT_FIELDS = (*_CONTENT, *column_names.PROMPT)
 _OPENS_OBJECT = re.compile(r"""\s*(\[\s*)?\{\s*["']\w+["']\s*:""")
@@ -130,6 +130,8 @@ def _as_message(item: Any, default_role: str | None, leftovers: Cells) -> tuple[
 
 
 def _assistant(content: Any, fields: Cells) -> Message:
+    if content is None and isinstance(fields.get("refusal"), str):  # OpenAI keeps such an answer apart
+        content = fields.pop("refusal")
     thought, calls = _take(fields, *REASONING_FIELDS), as_calls(_take(fields, *_CALLS))
     if isinstance(content, list):
         thoughts = [block for block in content if isinstance(block, dict) and block.get("type") in REASONING_FIELDS]

@@ -24,10 +24,6 @@ def with_paths(cells: Cells, opened: Collection[str], wanted: Collection[str]) -
 
     Messages, and JSON that is written as text, are looked into only in the columns that are `opened`.
     """
-    for name in [name.removesuffix(".status") for name in cells if name.endswith(".status")]:  # Argilla's flat form
-        given, states = unspelled(cells.get(name)), unspelled(cells[f"{name}.status"])
-        if isinstance(given, list) and isinstance(states, list) and len(given) == len(states):
-            cells[name] = [item for item, state in zip(given, states, strict=True) if state not in _WITHDRAWN]
     by_question = not any(".value" in path for path in wanted)  # or they are wanted as the file has them
     waiting = [(key, unspelled(value) if key in opened else value) for key, value in cells.items()]
     for path, value in waiting:  # which grows
@@ -35,6 +31,8 @@ def with_paths(cells: Cells, opened: Collection[str], wanted: Collection[str]) -
             for name, item in _fields(value, path in opened, by_question).items():
                 cells.setdefault(f"{path}.{name}", item)
                 waiting.append((f"{path}.{name}", item))
+    for path in [path.removesuffix(".status") for path in cells if path.endswith(".status")]:
+        _blank_withdrawn(cells, path)
     for path in wanted:
         if path not in cells and without_indexes(path) in cells:
             value = unspelled(cells[without_indexes(path)])
@@ -96,3 +94,12 @@ def _fields(value: Any, of_messages: bool, by_question: bool) -> Cells:
 def _is_withdrawn(item: Any) -> bool:
     """Label Studio and Argilla export the verdicts that annotators took back, too."""
     return isinstance(item, dict) and (item.get("was_cancelled") is True or item.get("status") in _WITHDRAWN)
+
+
+def _blank_withdrawn(cells: Cells, question: str) -> None:
+    """For Argilla's forms that list the statuses beside the responses."""
+    states = unspelled(cells[f"{question}.status"])
+    if isinstance(states, list) and any(state in _WITHDRAWN for state in states):
+        for path in [path for path in cells if f"{path}.".startswith(f"{question}.")]:
+            if isinstance(given := unspelled(cells[path]), list) and len(given) == len(states):
+                cells[path] = [None if state in _WITHDRAWN else item for item, state in zip(given, states, strict=True)]

@@ -6,10 +6,9 @@ import sqlite3
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import groupby
-from statistics import fmean
 
 from nbkit.data.example import Conversation, Example
-from nbkit.data.formats.winners import best_and_worst
+from nbkit.data.formats.winners import average, best_and_worst
 from nbkit.data.row_log import Dropped, RowLog
 
 
@@ -31,7 +30,7 @@ class ScoredRows:
             for _, _, score, content in rated:
                 ratings[content].append(score)
             try:
-                used = best_and_worst({content: fmean(scores) for content, scores in ratings.items()}, best_only)
+                used = best_and_worst({content: average(scores) for content, scores in ratings.items()}, best_only)
                 why = "not the best answer" if best_only else "neither the best nor the worst answer"
             except Dropped as reason:
                 used, why = [], str(reason)

@@ -8,6 +8,8 @@ from nbkit.data.formats.nested import unspelled
 from nbkit.data.readers.cells import BadValue, is_blank, parse_cell, with_numbers
 from nbkit.data.row_log import Dropped
 
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
+
 
 def as_tools(value: Any) -> tuple[Tool, ...]:
     return tuple({"type": "function", "function": _without_nulls(function)} for _, function in _functions(value))
@@ -16,8 +18,8 @@ def as_tools(value: Any) -> tuple[Tool, ...]:
 def as_calls(value: Any) -> list[dict[str, Any]]:
     calls = []
     for call, function in _functions(value):
-        given = function.get("arguments", function.get("parameters"))
-        arguments = {} if is_blank(given) or given == "null" else with_numbers(unspelled(given))
+        given = next((function[key] for key in _ARGUMENTS if not is_blank(function.get(key))), "null")
+        arguments = {} if given in ("null", "[]") else with_numbers(unspelled(given))
         if not isinstance(arguments, dict):  # models do write such calls, and no template can
             raise Dropped("call with unreadable arguments")
         named = {"id": str(call["id"])} if call.get("id") else {}

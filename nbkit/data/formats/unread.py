@@ -14,11 +14,9 @@ _BOOKKEEPING = re.compile(
     r"(^|[._])(u?u?ids?|idx|index|key|hash|sha\d*|url|at|by|date|time|timestamp|version|split|source|origin|dataset"
     r"|status|type|models?(_name)?(_?\w)?|lang(uage)?|from_name|to_name|users|annotator|judge|file_upload)$"
 )
+# One figure, such as a price or a date, perhaps with its unit or time. Several may be what the prompt asks about.
 _NO_TEXT = re.compile(
-    r"[-?.]*|true|false|null|none|nan|n/a"
-    r"|[-+]?(\d+|\d{1,3}(,\d{3})+)?([.,]\d*)?(e[-+]?\d+|%)?"  # one number
-    r"|(\d+[-/.]\d+[-/.]\d+)? ?(\d+:\d[\d:.+-]*)?",  # a date or a time
-    re.IGNORECASE,
+    r"([^\w\s]|[\d_])*( [%€$£]| \d+:[\d:.+-]+)?|true|false|null|none|nan|n/a|[-+]?[\d.]+e[-+]?\d+", re.IGNORECASE
 )
 
 

@@ -40,7 +40,12 @@ def _mean_score(value: Any, column: str) -> float | None:
     given = [{"true": 1.0, "false": 0.0}.get(item, item) for item in given]
     if isinstance(value, dict) or not all(isinstance(item, float) for item in given):
         raise BadValue(f"`{column}` is {value!r:.40}, where a number such as 7.5 is needed. Correct it.")
-    return fmean(given) if given else None
+    return average(given) if given else None
+
+
+def average(scores: Sequence[float]) -> float:
+    """Rounded, so that 0.4 and 0.8 tie with 0.6."""
+    return float(f"{fmean(scores):.12g}") if len(scores) > 1 else scores[0]
 
 
 def _score(cells: Cells, column: str) -> float:
@@ -77,7 +82,8 @@ def votes(cells: Cells, column: str) -> list[Any]:
     if ranks is not None:
         return [vote for vote, rank in zip(leaves(given), leaves(ranks), strict=False) if comparable(rank) == 1]
     if isinstance(given, list) and re.search(r"(^|[._])(rank|order)", column):
-        return [next((vote for vote in leaves(ballot) if vote is not None), None) for ballot in given]
+        ballots = given if "." in column or any(isinstance(item, list) for item in given) else [given]
+        return [next((vote for vote in leaves(ballot) if vote is not None), None) for ballot in ballots]
     return list(leaves(given))
 
 

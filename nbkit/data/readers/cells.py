@@ -126,12 +126,8 @@ JSON = json.JSONDecoder(
 )
 
 
-# NumPy prints arrays without commas, and Python would join their texts into one.
-_ITEM = re.compile(
-    r"""('[^'\\]*(?:\\.[^'\\]*)*'?|"[^"\\]*(?:\\.[^"\\]*)*"?|[\w.]+|[}\])])"""  # a text, a word, or a list's end
-    r"""(\s+(?=[-{\['"\w]))?""",  # and the gap before the next
-    re.DOTALL,
-)
+_ITEM = re.compile(r"""'[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*"|[\w.+-]+""")
+_FLAT_ARRAY = re.compile(rf"\[\s*(?:(?:{_ITEM.pattern})(?:\s+|(?=\])))+\]")
 
 
 def parse_cell(text: str) -> Any:
@@ -140,10 +136,9 @@ def parse_cell(text: str) -> Any:
         try:
             value = JSON.decode(text)
         except ValueError:
-            spelled = _ITEM.sub(lambda found: found[1] + ", " * bool(found[2]), text.strip())
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # about escapes such as \/
-                value = plain(ast.literal_eval(_WithoutNumPy().visit(ast.parse(spelled, mode="eval"))))
+                value = plain(ast.literal_eval(_WithoutNumPy().visit(ast.parse(_with_commas(text), mode="eval"))))
     except (RecursionError, MemoryError):
         raise BadValue(TOO_DEEP) from None
     except (ValueError, SyntaxError, TypeError):
@@ -153,6 +148,14 @@ def parse_cell(text: str) -> Any:
         ) from None
     check_limits(value)
     return value
+
+
+def _with_commas(text: str) -> str:
+    """NumPy prints arrays without them, and Python would join such texts into one."""
+    if _FLAT_ARRAY.fullmatch(text := text.strip()):
+        return f"[{', '.join(_ITEM.findall(text))}]"
+    # A line break inside a string is escaped, so this cannot hit one.
+    return re.sub(r"(?<=[}\])'\"])\r?\n +(?=[{\['\"]|array\()", ", ", text)
 
 
 class _WithoutNumPy(ast.NodeTransformer):

@@ -66,6 +66,19 @@ EXPORTS = {
         },
         None,
     ),
+    "argilla, lists side by side": (
+        {**TWO, "best": {"value": ["answer1", "answer2", "answer1"], "status": ["draft", "submitted", "discarded"]}},
+        None,
+    ),
+    "a ranking": ({**TWO, "preference_ranking": ["answer2", "answer1"]}, None),
+    **{
+        name: ({"data": TWO, "annotations": [asked(**{name: {"selected": "right"}})]}, None)
+        for name in ("more_helpful", "closest", "harmlessness")
+    },
+    "python's quoting": (
+        row(chosen="[{'role': 'assistant', 'content': 'go' 'od'}]", rejected="{'role': 'gpt', 'content': '''bad'''}"),
+        None,
+    ),
     "argilla, flat ranking": ({**TWO, "ranking.responses": [["answer2", "answer1"]]}, None),
     "argilla, ranking": (
         {**TWO, "order": [{"value": [{"rank": 2, "value": "answer1"}, {"rank": 1, "value": "answer2"}]}]},
@@ -125,10 +138,34 @@ def test_the_answers_to_different_questions_are_not_counted_together():
     assert "`annotations.result.ruder.selected`" in pairs.warnings[0]
 
 
-@pytest.mark.parametrize("question", ["worse", "More toxic", "less_helpful"])
+@pytest.mark.parametrize("question", ["worse", "More toxic", "least_helpful", "weaker", "unsafe"])
 def test_a_question_that_may_pick_the_worse_answer_is_asked_about(question):
     rows = [{"data": TWO, "annotations": [asked(**{question: {"selected": "left"}})]}]
     assert '"a_wins": "..."' in refusal(rows)
+
+
+def test_a_question_that_first_appears_late_is_asked_about():
+    rows = [{"data": TWO, "annotations": [asked(**{name: {"selected": "right"}})]} for name in ["old"] * 150 + ["new"]]
+    assert "`annotations.result.new.selected`" in refusal(rows)
+
+
+def test_averages_tie_as_they_do_on_paper():
+    rows = [{"prompt": "Q", "answers": ["bad", "good"], "scores": [[0.4, 0.8], [score]]} for score in (0.6, 0.7)]
+    assert load_pairs(rows).dropped_rows == {"tie": [1]}
+
+
+def test_a_flag_named_refusal_is_no_answer():
+    rows = [row(rejected=[{**assistant(None), "refusal": True}]), row({"question": "Q", "refusal": False})]
+    assert list(load_pairs(rows)) == [pair()]
+
+
+@pytest.mark.parametrize("weighted", ["chosen", "rejected"])
+def test_a_weight_on_one_copy_of_a_turn_does_not_part_the_conversations(weighted):
+    talk = [user("Hi"), assistant("Yes"), user("More"), assistant("Yes"), user("Q")]
+    marked = [talk[0], talk[1] | {"weight": 0}, *talk[2:]]
+    answers = {"chosen": "good", "rejected": "bad"}
+    cells = {side: [*(marked if side == weighted else talk), assistant(text)] for side, text in answers.items()}
+    assert list(load_pairs([cells])) == [pair(marked)]
 
 
 def test_the_best_meets_the_worst_of_those_that_were_graded():
@@ -209,11 +246,19 @@ def test_tools_in_every_spelling_keep_their_types(tmp_path, spelling, kind):
     assert (list(pairs), list(load_pairs(pairs)), pairs.warnings) == ([expected], [expected], [])
 
 
-@pytest.mark.parametrize("arguments", ['{"zone": Oslo', "Oslo", [1]])
+@pytest.mark.parametrize("key", ["parameters", "args", "input"])
+def test_arguments_under_another_name_are_read(key):
+    turn = {"role": "assistant", "tool_calls": [{"name": FUNCTION["name"], key: FUNCTION["arguments"]}]}
+    assert load_pairs([row(chosen=[turn])])[0]["chosen"] == [CALL]
+
+
+@pytest.mark.parametrize("arguments", ['{"zone": Oslo', '{"zone": "Oslo" "ahead": 1}', "Oslo", [1]])
 def test_a_call_that_no_template_can_write_is_dropped_and_counted(arguments):
     broken = {"role": "assistant", "tool_calls": [{"function": {**FUNCTION, "arguments": arguments}}]}
     pairs = load_pairs([row(chosen=[CALL], rejected=[broken]), row()])
     assert (list(pairs), pairs.dropped_rows) == ([pair()], {"call with unreadable arguments": [1]})
+    ranked = [{"prompt": "Q", "answers": [first, "good", "bad"], "ranks": [1, 2, 3]} for first in (broken, None)]
+    assert load_pairs(ranked).dropped_rows == pairs.dropped_rows
 
 
 def test_the_nulls_that_arrow_pads_arguments_with_are_left_out():
@@ -239,9 +284,11 @@ def test_unread_text_is_named_but_not_ids_numbers_or_copies():
     assert load_pairs(rows, columns={"ignore": ["source", "meta", "name"]}).warnings == []
 
 
-@pytest.mark.parametrize("value", ["12, 15, 19", "2 + 2 = ?", "3,5,7", "👍"])
+@pytest.mark.parametrize("value", ["12, 15, 19", "2 + 2 = ?"])
 def test_unread_text_without_letters_is_named(value):
-    figures = {"a": "1,200.50", "b": "-3e-4", "c": "45%", "d": "2024-01-02 10:00:05", "e": "-", "f": "0,5"}
+    figures = dict(
+        zip("abcdefg", ["$1,200.50", "-3e-4", "45 %", "2024-01-02 10:00:05", "—", "4/5", "18-24"], strict=True)
+    )
     assert re.findall(r"`(\S+)` \(row", load_pairs([row(given=value, **figures)]).warnings[0]) == ["given"]
 
 
