@@ -58,7 +58,8 @@ def streamed(home):
 
     idle, started = peak(), time.monotonic()
     weights, out = BaseFiles(home / "base"), Path(tempfile.mkdtemp(dir=home))
-    planned = lora_updates.plan_updates(home / "adapter", merging._skeleton(home / "base", False), weights)
+    skeleton = merging._skeleton(home / "base", trust_remote_code=False, images=False)
+    planned = lora_updates.plan_updates(home / "adapter", skeleton, weights)
     merging.write(weights, planned, out, None)
     return {"idle": idle, "peak": peak(), "seconds": time.monotonic() - started}
 
