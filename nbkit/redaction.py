@@ -1,5 +1,6 @@
 """Keeping secrets out of everything that is written or shown."""
 
+import functools
 import os
 import re
 
@@ -16,8 +17,13 @@ _IN_LINKS = re.compile(
 
 def redact(text: str) -> str:
     """`text` without Hub tokens, the values of secret environment variables, or the credentials in links."""
-    values = [os.environ.get(name, "").strip() for name in list(os.environ) if _SECRET_NAME.search(name)]
+    values = [os.environ.get(name, "").strip() for name in _secret_names(tuple(os.environ))]
     for value in sorted(values, key=len, reverse=True):  # one may be a part of another
         if len(value) >= _SHORTEST_SECRET:
             text = text.replace(value, "[hidden]")
     return HUB_TOKEN.sub("[hidden]", _IN_LINKS.sub(r"\1\2\3[hidden]", text))
+
+
+@functools.lru_cache(maxsize=1)  # the panel asks for every label of every refresh
+def _secret_names(names: tuple[str, ...]) -> list[str]:
+    return list(filter(_SECRET_NAME.search, names))

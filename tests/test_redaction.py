@@ -20,6 +20,15 @@ def test_a_secret_is_hidden(text, monkeypatch):
     assert "secret" not in redact(text) and "[hidden]" in redact(text)
 
 
+def test_a_secret_is_hidden_as_soon_as_it_is_set_or_changed(monkeypatch):
+    text = "first-value second-value"
+    assert redact(text) == text
+    monkeypatch.setenv("LATE_TOKEN", "first-value")
+    assert redact(text) == "[hidden] second-value"
+    monkeypatch.setenv("LATE_TOKEN", "second-value")
+    assert redact(text) == "first-value [hidden]"
+
+
 def test_other_text_stays():
     text = "eos_token=<|end|> at https://host:8080/a?page=2&monkey=3 by me@host"
     assert redact(text) == text
