@@ -116,7 +116,7 @@ class _Recogniser:
     def _judged(self) -> Layout | None:
         mapping = self.mapping
         if "winner" in mapping:
-            return _with_winner(mapping)
+            return self._with_winner(mapping)
         if "score_a" in mapping:
             judge = winners.by_scores(mapping["score_a"], mapping["score_b"])
             return Layout("two scored answers", (mapping["answer_a"], mapping["answer_b"]), judge)
@@ -226,7 +226,15 @@ class _Recogniser:
         if len(favourable) != 1 or (len(verdicts) > 1 and not re.search("best|better|win|prefer", favourable[0])):
             return None
         self.free.discard(favourable[0])
-        return _with_winner({"answer_a": answers[0], "answer_b": answers[1], "winner": favourable[0]})
+        return self._with_winner({"answer_a": answers[0], "answer_b": answers[1], "winner": favourable[0]})
+
+    def _with_winner(self, mapping: Mapping[str, Any]) -> Layout:
+        answers, column = (mapping["answer_a"], mapping["answer_b"]), mapping["winner"]
+        ranked = winners.holds_rankings(self.sample.rows, column)
+        layout = Layout("two answers and a winner", answers, winners.by_winner(mapping, ranked))
+        if ranked and not re.search(winners.RANKING, column):
+            layout.notes.append(f"`{self.titles[column]}` in {self.source} is read as rankings, best first.")
+        return layout
 
     def _names_one_of(self, name: str, answers: list[str]) -> bool:
         if re.search(f"{column_names.UNCONFIRMED}|to_name", name) or self.sample.values(f"{name}.value"):
@@ -274,10 +282,6 @@ class _Recogniser:
             first, second = (self.titles[name] for name in found[:2])
             raise Unclear(f'Both `{first}` and `{second}` in {self.source} could be "{key}".')
         return found[0] if found else None
-
-
-def _with_winner(mapping: Mapping[str, Any]) -> Layout:
-    return Layout("two answers and a winner", (mapping["answer_a"], mapping["answer_b"]), winners.by_winner(mapping))
 
 
 def _lifted(cells: Cells, aliases: Mapping[str, str]) -> Cells:

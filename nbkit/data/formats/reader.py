@@ -10,6 +10,7 @@ from typing import Any
 from nbkit.data import column_names
 from nbkit.data.example import Conversation
 from nbkit.data.formats.advice import mapping_advice
+from nbkit.data.formats.contradictions import Contradictions
 from nbkit.data.formats.convert import Converter
 from nbkit.data.formats.layouts import Layout, Unclear, recognise
 from nbkit.data.formats.mapping import checked_mapping, named_columns
@@ -66,8 +67,9 @@ class ExampleReader:
 
     def __iter__(self) -> Iterator[Conversation]:
         self.row_log, self.holding = RowLog(), Counter()
-        most = -1
+        most, contradictions = -1, Contradictions()
         for example in islice(self._examples(), self._max_samples):
+            contradictions.add(example)
             features = _features(example)
             self.holding.update(features)
             if len(features) > most:
@@ -78,6 +80,7 @@ class ExampleReader:
             raise DataError(f"There are no rows in {self.name}{sliced}. Check that it is the data you meant.")
         if most < 0:
             raise self._advised(f"Every row of {self.name} was dropped: {describe_drops(self.row_log.drops())}.")
+        contradictions.flag(self.row_log)
 
     def _examples(self) -> Iterator[Conversation]:
         rows = read_rows(self._source, self._split, self.row_log, self._expected, few=self._max_samples is not None)

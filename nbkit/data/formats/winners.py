@@ -16,6 +16,7 @@ from nbkit.data.row_log import Dropped
 Judge = Callable[[Cells], Sequence[Any]]  # the highest is the best, and None is no score
 
 TIES = re.compile(r"tie.*|draw|equal|same|both.*|neither")
+RANKING = r"(^|[._])(rank|order)"
 _MISSING = ("nan", "na", "n/a", "#n/a", "null", "none")
 _TRUE = ("true", "yes", "y", "good", "desirable", 1)
 _FALSE = ("false", "no", "n", "bad", "undesirable", 0, -1)
@@ -73,15 +74,29 @@ def is_true(cells: Cells, column: str) -> bool:
     return label in _TRUE
 
 
-def votes(cells: Cells, column: str) -> list[Any]:
-    """A ranking is a vote for what it puts first."""
+def _verdicts(cells: Cells, column: str) -> tuple[str, Any]:
     while f"{column}.value" in cells:  # beside the annotator's id
         column += ".value"
-    given = unspelled(cells.get(column))
+    return column, unspelled(cells.get(column))
+
+
+def holds_rankings(rows: Sequence[Cells], column: str) -> bool:
+    """Whether every annotator lists several answers. As ticked boxes, those would make a tie of every row."""
+    listed = [given for _, given in (_verdicts(cells, column) for cells in rows) if isinstance(given, list)]
+    ballots = [ballot for given in listed for ballot in given if ballot]
+    return bool(ballots) and all(
+        isinstance(ballot, list) and len({vote for vote in ballot if isinstance(vote, str)}) == len(ballot) > 1
+        for ballot in ballots
+    )
+
+
+def votes(cells: Cells, column: str, ranked: bool = False) -> list[Any]:
+    """A ranking is a vote for what it puts first."""
+    column, given = _verdicts(cells, column)
     ranks = cells.get(f"{column.removesuffix('.value')}.rank") if column.endswith(".value") else None
     if ranks is not None:
         return [vote for vote, rank in zip(leaves(given), leaves(ranks), strict=False) if comparable(rank) == 1]
-    if isinstance(given, list) and re.search(r"(^|[._])(rank|order)", column):
+    if isinstance(given, list) and (ranked or re.search(RANKING, column)):
         ballots = given if "." in column or any(isinstance(item, list) for item in given) else [given]
         return [next((vote for vote in leaves(ballot) if vote is not None), None) for ballot in ballots]
     return list(leaves(given))
@@ -141,7 +156,7 @@ def by_flags(*columns: str) -> Judge:
     return judge
 
 
-def by_winner(mapping: Mapping[str, Any]) -> Judge:
+def by_winner(mapping: Mapping[str, Any], ranked: bool = False) -> Judge:
     """Labels that name an answer need no explaining. Numbers do: 1 can be the first or the second."""
     column = mapping["winner"]
     meanings: dict[Any, str] = {}
@@ -175,7 +190,7 @@ def by_winner(mapping: Mapping[str, Any]) -> Judge:
                 f"`{column}` mixes the questions {', '.join(asked)}. Name the one that decides, as in "
                 f'"winner": "{results}.{asked[0]}{kind}".'
             )
-        cast = list(filter(None, map(meaning_of, votes(cells, column))))
+        cast = list(filter(None, map(meaning_of, votes(cells, column, ranked))))
         if not cast:
             raise Dropped("null label")
         return _untied(cast.count("a_wins"), cast.count("b_wins"))

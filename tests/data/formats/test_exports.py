@@ -185,6 +185,43 @@ def test_a_column_that_may_overrule_the_order_is_named(name, value):
     assert f"whatever `{name}` says" in load_pairs([{"prompt": "Q", "output": ["a", "b"], name: value}]).warnings[0]
 
 
+@pytest.mark.parametrize(
+    "verdicts",
+    [
+        lambda ballots: {"preference.responses": ballots},
+        lambda ballots: {"preference.responses": json.dumps(ballots)},
+        lambda ballots: {"responses": {"quality": [{"value": ballot, "user_id": "u1"} for ballot in ballots]}},
+    ],
+    ids=["flat", "in a sheet", "nested"],
+)
+def test_a_ranking_is_known_by_its_shape_under_any_name(verdicts):
+    right, wrong = ["answer2", "answer1"], ["answer1", "answer2"]
+    pairs = load_pairs([TWO | verdicts(ballots) for ballots in ([right], [wrong, right, right], [right, wrong])])
+    assert (list(pairs), pairs.dropped_rows) == ([pair(), pair()], {"tie": [3]})
+    assert "is read as rankings, best first" in pairs.warnings[0]
+
+
+def test_both_boxes_ticked_are_a_tie_where_others_tick_one():
+    pairs = load_pairs([TWO | {"best.responses": [ticked]} for ticked in (["answer1", "answer2"], ["answer2"])])
+    assert (list(pairs), pairs.dropped_rows, pairs.warnings) == ([pair()], {"tie": [1]}, [])
+
+
+@pytest.mark.parametrize(
+    "verdict",
+    [
+        lambda ask, right: row(prompt=ask) if right else row(prompt=ask, chosen="bad", rejected="good"),
+        lambda ask, right: TWO | {"question": ask, "winner": "answer2" if right else "answer1"},
+        lambda ask, right: {"prompt": ask, "completion": "good", "label": right},
+    ],
+    ids=["pairs", "a row for each annotator", "labelled"],
+)
+def test_rows_with_opposite_verdicts_are_kept_and_named(verdict):
+    given = [("Q", True), ("R", False), ("Q", False), ("S", True), ("S", True), ("Q", True)]
+    pairs = load_pairs([verdict(*each) for each in given])
+    assert len(pairs) == 6
+    assert any("(rows 1, 3, 6), another row has the same prompt and answers" in text for text in pairs.warnings)
+
+
 def test_a_text_that_is_taken_for_a_list_of_answers_is_named():
     rows = [{"instruction": "Q", "output": '["good", "bad"]'}]
     advised = json.loads(re.search(r"set columns=(\{.*\})", load_pairs(rows).warnings[0])[1])
