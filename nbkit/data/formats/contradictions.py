@@ -1,6 +1,7 @@
 """Finding rows that prefer opposite answers to one prompt, as an export with a row for each annotator has them."""
 
 from array import array
+from typing import Any
 
 from nbkit.data.example import Conversation
 from nbkit.data.row_log import RowLog
@@ -18,7 +19,7 @@ class Contradictions:
         self._rows, self._verdicts = array("q"), array("q")
 
     def add(self, example: Conversation) -> None:
-        prompt, *answers = map(repr, example.columns)
+        prompt, *answers = map(_hashes, example.columns)
         # Of one text, since the differences between hashes of tuples repeat from prompt to prompt.
         chosen, rejected = (hash(f"{prompt}{example.tools}{answer}") // 4 for answer in answers)
         self._rows.append(example.row)
@@ -30,3 +31,8 @@ class Contradictions:
         verdicts = np.array(self._verdicts)
         for row in np.sort(np.array(self._rows)[np.isin(verdicts, -verdicts)]):
             row_log.flag(_REMARK, int(row))
+
+
+def _hashes(turns: list[dict[str, Any]]) -> list[int]:
+    """Texts are hashed as they are, since their `repr` would add a third to the time of loading."""
+    return [hash(value if isinstance(value, str) else repr(value)) for turn in turns for value in turn.values()]
