@@ -21,6 +21,7 @@ class Contradictions:
     def add(self, example: Conversation) -> None:
         prompt, *answers = map(_hashes, example.columns)
         # Of one text, since the differences between hashes of tuples repeat from prompt to prompt.
+        # Quartered, so that a difference and its negative fit in 64 bits.
         chosen, rejected = (hash(f"{prompt}{example.tools}{answer}") // 4 for answer in answers)
         self._rows.append(example.row)
         self._verdicts.append(chosen - rejected)  # so the opposite verdict is its negative
@@ -34,5 +35,5 @@ class Contradictions:
 
 
 def _hashes(turns: list[dict[str, Any]]) -> list[int]:
-    """Texts are hashed as they are, since their `repr` would add a third to the time of loading."""
+    """Texts are hashed as they are, since taking their `repr` first makes the check three times as slow."""
     return [hash(value if isinstance(value, str) else repr(value)) for turn in turns for value in turn.values()]
