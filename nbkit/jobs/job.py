@@ -31,10 +31,12 @@ class Job:
     def poll(self) -> Status:
         """Bring `progress` up to date and return the status."""
         self.progress.update()
-        if self._alive():  # even after its last event: a run is over once its GPUs are free
-            return "running"
-        self.progress.update()  # it may have ended properly since the first read
-        return self.progress.outcome or "failed"
+        while not self._alive():  # even after its last event: a run is over once its GPUs are free
+            gone = self.progress.supervisor
+            self.progress.update()  # it may have ended properly since the first read, or been resumed
+            if self.progress.supervisor == gone:
+                return self.progress.outcome or "failed"
+        return "running"
 
     def _alive(self) -> bool:
         progress = self.progress

@@ -30,7 +30,11 @@ class Progress:
     """Call `update` to take in new events; its cost follows what was added, not the length of the run."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self._reader = EventReader(folder)
+        self._folder = folder
+        self._start_over()
+
+    def _start_over(self) -> None:
+        self._reader = EventReader(self._folder)
         self.attempt = 0
         self.last_attempt = 0  # in any process's events, should the supervisor's be damaged
         self.started: float | None = None  # when the latest supervisor began
@@ -55,9 +59,13 @@ class Progress:
         self.notes: list[Note] = []
 
     def update(self) -> list[Event]:
-        added = self._reader.read()
-        for event in added:
-            self._take(event)
+        try:
+            added = self._reader.read()
+            for event in added:
+                self._take(event)
+        except KeyboardInterrupt:  # what was read and not yet taken in would be missing for good
+            self._start_over()
+            raise
         return added
 
     @property

@@ -1,16 +1,18 @@
 """Reading events back, and the warnings and explanations that follow from them."""
 
+import itertools
 import math
 import random
 import shutil
 import subprocess
+import sys
 
 import pytest
 
 from nbkit.jobs import diagnosis, health
 from nbkit.jobs.job import Job
 from nbkit.store.event_log import EventWriter
-from nbkit.store.events import Begin, Exit, Raised, Start, Step
+from nbkit.store.events import Begin, End, Exit, Raised, Start, Step
 from nbkit.store.folder import RunFolder
 from nbkit.store.progress import Progress
 from nbkit.system.processes import ProcessId
@@ -47,6 +49,55 @@ def test_a_half_written_line_costs_only_itself(folder):
     events.write(Step(metrics={"step": 3, "loss": 0.1}))
     progress.update()
     assert [(row["step"], row["loss"]) for row in progress.steps] == [(1, 0.5), (2, 0.5), (3, 0.1)]
+
+
+def test_an_interrupt_on_any_line_of_an_update_loses_no_step(folder):
+    events = EventWriter(folder, "rank-0", 1, 0)
+    progress, rows = Progress(folder), []
+    for line in itertools.count():
+        for _ in range(2):
+            rows.append({"step": len(rows) + 1})
+            events.write(Step(metrics=rows[-1]))
+        interrupted = interrupted_at(line, progress.update)
+        progress.update()
+        assert progress.steps == rows
+        if not interrupted:
+            break
+    assert line > 20
+
+
+def interrupted_at(line, action):
+    """Whether `action` ran so many of nbkit's lines, and was interrupted there."""
+    lines, earlier = itertools.count(), sys.gettrace()
+
+    def trace(frame, event, _):
+        if event == "line" and frame.f_globals["__name__"].startswith("nbkit.") and next(lines) == line:
+            raise KeyboardInterrupt
+        return trace
+
+    sys.settrace(trace)
+    try:
+        action()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(earlier)
+    return False
+
+
+def test_a_run_that_is_resumed_during_a_look_at_it_has_not_failed(folder, monkeypatch):
+    me = ProcessId.of()
+    job = started_by(folder, ProcessId(me.pid, me.born - 100, me.host))
+    EventWriter(folder, "supervisor", 1).write(End("stopped"))
+    find = ProcessId.find
+
+    def resumed_meanwhile(process):
+        if process != me:
+            EventWriter(folder, "supervisor", 2).write(Start(process=me, home=str(folder.path), deadline=None))
+        return find(process)
+
+    monkeypatch.setattr(ProcessId, "find", resumed_meanwhile)
+    assert job.poll() == "running"
 
 
 def test_a_run_whose_processes_are_gone_is_not_running(folder):
