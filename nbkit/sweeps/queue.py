@@ -25,6 +25,7 @@ from nbkit.sweeps.grid import grid
 from nbkit.sweeps.placement import Need, Placement
 from nbkit.system.gpus import Gpu, read_gpus
 from nbkit.system.host import count_cores, read_host
+from nbkit.system.interrupts import wait_out
 
 _INTERVAL = 0.2
 OpenView = Callable[[list[str], Callable[[], list[Entry]]], Any]  # from the runs' labels and a reader of their state
@@ -78,18 +79,8 @@ class _Queue:
         self._view = open_view([member.label for member in members], lambda: [member.entry() for member in members])
 
     def run(self) -> None:
-        """As in `train`, the first interrupt saves and stops, and a second one ends the runs at once."""
-        interrupts = 0
         try:
-            while True:
-                try:
-                    if interrupts:
-                        self._stop(at_once=interrupts > 1)
-                    while self._advance():
-                        time.sleep(_INTERVAL)
-                    return
-                except KeyboardInterrupt:
-                    interrupts += 1
+            wait_out(self._advance, self._stop, _INTERVAL)
         finally:
             self._close_queue()
             self._view.close()

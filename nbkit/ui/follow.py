@@ -1,9 +1,9 @@
 """Blocking on a job while showing it."""
 
-import time
 from typing import Protocol
 
 from nbkit.jobs.job import Job
+from nbkit.system.interrupts import wait_out
 from nbkit.ui import kernel
 from nbkit.ui.panel.plain_progress import TextView
 
@@ -15,26 +15,23 @@ def follow(job: Job) -> bool:
 
     The first interrupt is the Stop button: the job saves and ends. A second one ends it at once.
     """
-    interrupts = 0
     view = None
+
+    def going() -> bool:
+        nonlocal view
+        view = view or open_view(job)
+        if running := job.poll() == "running":
+            view.refresh()
+        return running
+
     try:
-        while True:
-            try:
-                view = view or open_view(job)
-                if interrupts:
-                    job.request_stop() if interrupts == 1 else job.kill()
-                while job.poll() == "running":
-                    view.refresh()
-                    time.sleep(_INTERVAL)
-                break
-            except KeyboardInterrupt:
-                interrupts += 1
+        interrupted = wait_out(going, lambda at_once: job.kill() if at_once else job.request_stop(), _INTERVAL)
     finally:
         if view:
             view.close()
     if error := job.error():
         raise error
-    return interrupts > 0
+    return interrupted
 
 
 class View(Protocol):
