@@ -1,12 +1,13 @@
 """A real Jupyter kernel to run cells in."""
 
 import os
+import tempfile
 import textwrap
 import time
 from pathlib import Path
 
 import psutil
-from jupyter_client.manager import start_new_kernel
+from jupyter_client import KernelManager
 
 PATIENCE = 300  # seconds; only a hang should reach it
 
@@ -19,7 +20,12 @@ class Kernel:
     def __init__(self, folder, **environment):
         paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | environment
-        self.manager, self.client = start_new_kernel(PATIENCE, cwd=str(folder), env=environment)
+        self._sockets = tempfile.TemporaryDirectory()  # another test could take a port while the kernel restarts
+        self.manager = KernelManager(transport="ipc", ip=f"{self._sockets.name}/kernel")
+        self.manager.start_kernel(cwd=str(folder), env=environment)
+        self.client = self.manager.client()
+        self.client.start_channels()
+        self.client.wait_for_ready(PATIENCE)
         self.process = psutil.Process(self.manager.provisioner.pid)
 
     def __enter__(self):
@@ -28,6 +34,7 @@ class Kernel:
     def __exit__(self, *_):
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=True)
+        self._sockets.cleanup()
 
     def start(self, code):
         return self.client.execute(textwrap.dedent(code), stop_on_error=False)

@@ -131,11 +131,12 @@ def test_an_interrupt_leaves_no_process_behind(kernel, folder):
 
 
 @pytest.mark.full
-def test_training_stops_on_interrupt_and_outlives_the_kernel(kernel, folder):
+def test_training_stops_on_interrupt_and_outlives_the_kernel(kernel, folder, request):
     train = 'nbkit.train(model=MODEL, data=DATA, num_processes=2, max_steps=100000, output_dir="run"'
     cell = kernel.start(f"run = {train}); print(run.status)")
     wait_for((folder / "run" / "run.json").exists)
     run = nbkit.Run(folder / "run")
+    request.addfinalizer(run.stop)  # or after a failure it would train on beside the other tests
     wait_for(lambda: len(run.metrics) >= 2)
     kernel.manager.interrupt_kernel()
     assert kernel.finish(cell).endswith("stopped\n")
