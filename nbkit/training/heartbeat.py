@@ -1,12 +1,15 @@
 """A thread in each rank that reports its memory, and whether it is getting anywhere, once a second."""
 
+import _thread
 import contextlib
 import resource
+import signal
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Iterable
+from types import FrameType
 from typing import Any
 
 import psutil
@@ -19,6 +22,7 @@ from nbkit.training import collectives
 
 _INTERVAL = 1.0
 _BUSY_SHARE = 0.1  # of a core; a waiting process uses far less
+_WHERE = signal.SIGURG  # asks the main thread for its place; programs otherwise ignore it
 
 
 class Heartbeat:
@@ -28,6 +32,8 @@ class Heartbeat:
         self._weights: int | None = None
         self._optimizer: int | None = None
         self._moved = time.monotonic()
+        self._place: list[Any] = []
+        signal.signal(_WHERE, self._note_place)
         self._last = self._activity()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="nbkit-heartbeat", daemon=True)
@@ -81,13 +87,17 @@ class Heartbeat:
         return time.monotonic() - self._moved
 
     def _activity(self) -> tuple[list[Any], float, int]:
-        frame = sys._current_frames().get(threading.main_thread().ident or 0)
-        place = [(member.f_code, line) for member, line in traceback.walk_stack(frame)] if frame else []
+        _thread.interrupt_main(_WHERE)  # no real signal, so it wakes nothing; the answer is for the next beat
         io = 0
         with contextlib.suppress(AttributeError, psutil.Error, ValueError):  # not every system counts it
             counters = self._process.io_counters()
             io = counters.read_bytes + counters.read_chars + counters.write_chars
-        return place, time.process_time(), io
+        return self._place, time.process_time(), io
+
+    def _note_place(self, number: int, frame: FrameType | None) -> None:
+        """The main thread reads its own stack. Another thread that held its frames would free their locals, and some
+        of those are guards of torch's that change the main thread's state as they go. Python 3.11 can crash too."""
+        self._place = [(member.f_code, line) for member, line in traceback.walk_stack(frame)]
 
 
 def _size(tensors: Iterable[Any]) -> int:
