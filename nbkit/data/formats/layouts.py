@@ -233,7 +233,8 @@ class _Recogniser:
         ranked = winners.holds_rankings(self.sample.rows, column)
         layout = Layout("two answers and a winner", answers, winners.by_winner(mapping, ranked))
         if ranked and not re.search(winners.RANKING, column):
-            layout.notes.append(f"`{self.titles[column]}` in {self.source} is read as rankings, best first.")
+            said = f"`{self.titles[column]}` in {self.source} is read as rankings"
+            layout.notes.append(f"{said}: the answer that each ranks first wins.")
         return layout
 
     def _names_one_of(self, name: str, answers: list[str]) -> bool:

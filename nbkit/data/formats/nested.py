@@ -13,7 +13,7 @@ from typing import Any
 
 from nbkit.data.readers.cells import BadValue, Cells, column_key, parse_cell
 
-_INDEX = re.compile(r"\.(_?\d+)(?=[.\[]|$)|\[(_?\d+)\]")  # `column_key` spells -1 as _1
+_INDEX = re.compile(r"\.(-?\d+)(?=[.\[]|$)|\[(-?\d+)\]")
 _MOST_FIELDS = 200  # of a list's items; more are data, such as a word count, and not columns
 _WHOLE = ("tools", "functions")
 _WITHDRAWN = ("discarded", "draft")
@@ -36,7 +36,7 @@ def with_paths(cells: Cells, opened: Collection[str], wanted: Collection[str]) -
     for path in wanted:
         if path not in cells and without_indexes(path) in cells:
             value = unspelled(cells[without_indexes(path)])
-            for index in (int("".join(found).replace("_", "-")) for found in _INDEX.findall(path)):
+            for index in (int("".join(found)) for found in _INDEX.findall(path)):
                 value = value[index] if isinstance(value, list) and -len(value) <= index < len(value) else None
             cells[path] = value
     return cells

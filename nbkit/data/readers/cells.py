@@ -20,6 +20,8 @@ TOO_LARGE = f"is over the limit of {MAX_ROW_CHARACTERS:,} characters a row. Shor
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep, which is the limit. Flatten or remove it."
 TOO_WIDE = f"has more than {MAX_COLUMNS:,} columns, which is the limit. Keep those that hold the pairs."
 
+_SEPARATORS = re.compile(r"(?:(?!(?<=[\[.])-\d)[\s_-])+")
+
 Cells = dict[str, Any]
 
 
@@ -43,8 +45,8 @@ def with_numbers(value: Any) -> Any:
 
 
 def column_key(name: object) -> str:
-    """The form in which column names are compared: " Chosen Answer" is chosen_answer."""
-    return re.sub(r"[\s_-]+", "_", str(name).replace("\ufeff", "").replace("\u200b", "").strip().lower())
+    """The form in which column names are compared: " Chosen Answer" is chosen_answer. An index keeps its minus."""
+    return _SEPARATORS.sub("_", str(name).replace("\ufeff", "").replace("\u200b", "").strip().lower())
 
 
 def distinct_titles(titles: list[str]) -> list[str]:

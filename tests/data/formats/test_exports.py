@@ -198,7 +198,13 @@ def test_a_ranking_is_known_by_its_shape_under_any_name(verdicts):
     right, wrong = ["answer2", "answer1"], ["answer1", "answer2"]
     pairs = load_pairs([TWO | verdicts(ballots) for ballots in ([right], [wrong, right, right], [right, wrong])])
     assert (list(pairs), pairs.dropped_rows) == ([pair(), pair()], {"tie": [3]})
-    assert "is read as rankings, best first" in pairs.warnings[0]
+    assert "is read as rankings" in pairs.warnings[0]
+
+
+@pytest.mark.parametrize("path", ["sides[-1]", "sides.-1"])
+def test_an_error_spells_an_index_as_it_was_given(path):
+    with pytest.raises(DataError, match=re.escape(f"`{path}`")):
+        load_pairs([TWO], columns={"chosen": path, "rejected": "answer1"})
 
 
 def test_both_boxes_ticked_are_a_tie_where_others_tick_one():
