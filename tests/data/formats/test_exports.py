@@ -198,7 +198,7 @@ def test_a_ranking_is_known_by_its_shape_under_any_name(verdicts):
     right, wrong = ["answer2", "answer1"], ["answer1", "answer2"]
     pairs = load_pairs([TWO | verdicts(ballots) for ballots in ([right], [wrong, right, right], [right, wrong])])
     assert (list(pairs), pairs.dropped_rows) == ([pair(), pair()], {"tie": [3]})
-    assert "is read as rankings" in pairs.warnings[0]
+    assert "is read as rankings: the answer that each ranks first wins." in pairs.warnings[0]
 
 
 @pytest.mark.parametrize("path", ["sides[-1]", "sides.-1"])
