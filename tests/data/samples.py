@@ -13,6 +13,8 @@ import pytest
 from nbkit.data.pairs import load_pairs
 from nbkit.errors import DataError
 
+TWO = {"question": "Q", "answer1": "bad", "answer2": "good"}
+
 
 def user(text):
     return {"role": "user", "content": text}

@@ -1,17 +1,26 @@
-"""Annotation exports, lists of answers, tools, and what is left unread."""
+"""Annotation exports and lists of answers."""
 
 import json
 import re
 
-import datasets
 import pytest
 
 from nbkit.data.formats.reader import ExampleReader
 from nbkit.data.pairs import load_pairs
 from nbkit.errors import DataError
-from tests.data.samples import CLOCK, assistant, calling, numbered, pair, prompts, refusal, row, system, user, write
-
-TWO = {"question": "Q", "answer1": "bad", "answer2": "good"}
+from tests.data.samples import (
+    CLOCK,
+    TWO,
+    assistant,
+    numbered,
+    pair,
+    prompts,
+    refusal,
+    row,
+    system,
+    user,
+    write,
+)
 
 
 def picked(*sides, **more):
@@ -256,127 +265,6 @@ def test_scored_rows_are_paired_by_prompt_wherever_they_lie():
     assert pairs.dropped_rows == {"neither the best nor the worst answer": [3], "only one answer": [4]}
     every, best = (list(ExampleReader(rows, None, columns, None, "answers")) for columns in (None, {"scores": "score"}))
     assert (len(every), [example.answers[0][0]["content"] for example in best]) == (6, ["good", "good", "x"])
-
-
-CALL = calling("read_clock", zone="Oslo", ahead=1.5)
-FUNCTION = CALL["tool_calls"][0]["function"]
-AS_TEXT = {**FUNCTION, "arguments": json.dumps(FUNCTION["arguments"])}
-RESULT = {"role": "tool", "content": "14:05"}
-TOOL_ROWS = {
-    "transformers": row([user("Q"), CALL, RESULT], [CALL], tools=[CLOCK]),
-    "openai": {
-        "input": {"messages": [user("Q"), {**assistant(None), "function_call": AS_TEXT}, RESULT], "tools": [CLOCK]},
-        "preferred_output": [{"role": "assistant", "tool_calls": [{"function": AS_TEXT}]}],
-        "non_preferred_output": [assistant("bad")],
-    },
-    "sharegpt": {
-        "conversations": [
-            {"from": speaker, "value": text}
-            for speaker, text in (("human", "Q"), ("function_call", json.dumps(FUNCTION)), ("observation", "14:05"))
-        ],
-        "chosen": {"from": "function_call", "value": json.dumps([FUNCTION])},
-        "rejected": {"from": "gpt", "value": "bad"},
-        "tools": json.dumps([CLOCK["function"]]),
-    },
-}
-
-
-@pytest.mark.parametrize("spelling", TOOL_ROWS)
-@pytest.mark.parametrize("kind", ["jsonl", "csv"])
-def test_tools_in_every_spelling_keep_their_types(tmp_path, spelling, kind):
-    pairs = load_pairs(write(tmp_path / f"p.{kind}", [TOOL_ROWS[spelling]]))
-    expected = row([user("Q"), CALL, RESULT], [CALL], [assistant("bad")], tools=[CLOCK])
-    assert (list(pairs), list(load_pairs(pairs)), pairs.warnings) == ([expected], [expected], [])
-
-
-@pytest.mark.parametrize("key", ["parameters", "args", "input"])
-def test_arguments_under_another_name_are_read(key):
-    turn = {"role": "assistant", "tool_calls": [{"name": FUNCTION["name"], key: FUNCTION["arguments"]}]}
-    assert load_pairs([row(chosen=[turn])])[0]["chosen"] == [CALL]
-
-
-@pytest.mark.parametrize("arguments", ['{"zone": Oslo', '{"zone": "Oslo" "ahead": 1}', "Oslo", [1]])
-def test_a_call_that_no_template_can_write_is_dropped_and_counted(arguments):
-    broken = {"role": "assistant", "tool_calls": [{"function": {**FUNCTION, "arguments": arguments}}]}
-    pairs = load_pairs([row(chosen=[CALL], rejected=[broken]), row()])
-    assert (list(pairs), pairs.dropped_rows) == ([pair()], {"call with unreadable arguments": [1]})
-    ranked = [{"prompt": "Q", "answers": [first, "good", "bad"], "ranks": [1, 2, 3]} for first in (broken, None)]
-    assert load_pairs(ranked).dropped_rows == pairs.dropped_rows
-
-
-def test_the_nulls_that_arrow_pads_arguments_with_are_left_out():
-    calls = [calling("read_clock", zone="Oslo"), calling("ring", times=2)]
-    pairs = load_pairs(datasets.Dataset.from_list([row(chosen=[call]) for call in calls]))
-    assert [item["chosen"] for item in pairs] == [[call] for call in calls]
-    assert "arguments that are null" in pairs.warnings[0]
-
-
-def test_reasoning_may_first_appear_late_and_as_a_block():
-    blocks = [{"type": "thinking", "thinking": "why"}, {"type": "text", "text": "good"}]
-    pairs = load_pairs(iter([*numbered(600), row(chosen=[assistant(blocks)])]))
-    assert (pairs[0], pairs[-1]["chosen"]) == (pair("Q0"), [{**assistant("good"), "reasoning_content": "why"}])
-    assert pairs.rows == list(range(1, 602))
-
-
-def test_unread_text_is_named_but_not_ids_numbers_or_copies():
-    quiet = {"id": "a1f", "model": "m-1", "seconds": "2.5", "copy": "good", "meta": {"created_at": "2024-01-02T10:00Z"}}
-    rows = [row(**quiet), row(source="Il pleut à verse."), row(meta={"note": "See above"})]
-    rows += [*numbered(200), row([{**user("Q"), "name": "Ada"}])]
-    (warning,) = load_pairs(rows).warnings
-    assert re.findall(r"`(\S+)` \(row (\d+)\)", warning) == [("source", "2"), ("meta.note", "3"), ("name", "204")]
-    assert load_pairs(rows, columns={"ignore": ["source", "meta", "name"]}).warnings == []
-
-
-@pytest.mark.parametrize("value", ["12, 15, 19", "2 + 2 = ?"])
-def test_unread_text_without_letters_is_named(value):
-    figures = dict(
-        zip("abcdefg", ["$1,200.50", "-3e-4", "45 %", "2024-01-02 10:00:05", "—", "4/5", "18-24"], strict=True)
-    )
-    assert re.findall(r"`(\S+)` \(row", load_pairs([row(given=value, **figures)]).warnings[0]) == ["given"]
-
-
-def test_an_unread_verdict_beside_its_status_is_named():
-    cells = row(**{"check.responses": ["swap them"], "check.responses.status": ["submitted"]})
-    assert "`check.responses`" in load_pairs([cells]).warnings[0]
-
-
-@pytest.mark.parametrize(
-    "cells",
-    [
-        {"q": "Q", "answer_a_id": "a1", "answer_b_id": "b1", "answer_a": "bad", "answer_b": "good", "winner": "B"},
-        {"question": "Q", "worst_answer": "bad", "best_answer": "good", "best_score": 9},
-        {
-            "conversation_a": [user("Q"), assistant("bad")],
-            "conversation_b": [user("Q"), assistant("good")],
-            "won_by_vote": "b",
-        },
-        {"prompt": "Q", "reply_a": {"text": "bad", "score": 1}, "reply_b": {"text": "good", "score": 2}},
-        {"ask": "Q", "models": ["m", "n"], "tries": [{"out": "bad", "reward": 0}, {"out": "good", "reward": 1}]},
-        {
-            **TWO,
-            "best_suggestion": "answer1",
-            "best": [{"user_id": "u", "value": "answer2"}],
-            "longest": [{"user_id": "u", "value": "answer1"}],
-        },
-        {**TWO, "pw": "right", "annotator": 1},
-        {"ask": "Q", "incorrect": "bad", "correct": "good"},
-        {"prompt": "Q", "score_2": 5, "score_1": 1, "output_2": "good", "output_1": "bad"},
-        {"prompt": "Q", "drafts": ["bad", "good"], "draft_rewards": [0.1, 0.7]},
-    ],
-)
-def test_a_suggested_mapping_gives_the_right_pair(cells):
-    suggested = json.loads(re.search(r"set columns=(\{.*\})", refusal([cells]))[1])
-    assert list(load_pairs([cells], columns=suggested)) == [pair()]
-
-
-def test_a_bad_score_is_named_by_its_own_column():
-    columns = {"answers": ["answer1", "answer2"], "scores": ["first", "second"]}
-    with pytest.raises(DataError, match="`second` is 'high', where a number"):
-        load_pairs([{**TWO, "first": 1, "second": "high"}], columns=columns)
-
-
-def test_a_mapping_that_makes_no_pairs_is_not_suggested():
-    assert "set columns" not in refusal([{"prompt": "Q", "best_answer": "same", "worst_answer": "same"}])
 
 
 @pytest.mark.parametrize(
